@@ -23,6 +23,8 @@ keel_python_setting(KEEL_TORCH_INCLUDE "find_spec('torch').submodule_search_loca
 add_library(keel_python INTERFACE)
 target_include_directories(keel_python SYSTEM INTERFACE
   ${KEEL_PYTHON_INCLUDE} ${KEEL_PYBIND11_INCLUDE} ${KEEL_TORCH_INCLUDE})
+# An identity of our own keeps pybind11 from sharing its internals with torch's copy, which changes with each update.
+target_compile_definitions(keel_python INTERFACE PYBIND11_COMPILER_TYPE="keel")
 if(WIN32)
   keel_python_setting(KEEL_PYTHON_LIBRARY "sys.base_prefix + '/libs/python%d%d.lib' % sys.version_info[:2]")
   target_link_libraries(keel_python INTERFACE ${KEEL_PYTHON_LIBRARY})
