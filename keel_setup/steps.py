@@ -1,0 +1,72 @@
+"""The installer's steps, in order."""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from .build import build, tools
+from .download import download
+from .project import MODULE, ROOT, SetupError, Unavailable, is_stale, pip_install, run, setting
+
+VENV = ROOT / ".venv"
+VENV_PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+TEST_PACKAGES = ("pytest", "numpy")
+DISASSEMBLER = ("nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
+FIRST_RUN = "import sys; sys.path.insert(0, sys.argv[1]); from keel_attention import bench; bench.first_run()"
+
+
+def rerun_in_venv() -> int:
+    print(f"{sys.executable} has no torch, so Keel uses {VENV_PYTHON}")
+    if not any(VENV_PYTHON.parent.glob("pip*")):
+        run(sys.executable, "-m", "venv", VENV)
+    return subprocess.call([str(VENV_PYTHON), *sys.argv])
+
+
+def add_missing(*packages: str) -> None:
+    if missing := [package for package in packages if not find_spec(package)]:
+        pip_install(*missing)
+
+
+def provide_module() -> None:
+    if MODULE.is_file() and not is_stale():
+        print(f"{MODULE.name} is up to date.")
+        return
+    try:
+        build(with_tests=False)
+    except Unavailable as no_build:
+        print(f"Looking for a released binary. {no_build}")
+        try:
+            download()
+        except Unavailable as no_download:
+            raise Unavailable(
+                f"{no_download}\nKeel has no native module, so its nodes use PyTorch attention. To get the INT8 "
+                f"kernels, unzip keel-{setting('version')}.zip into custom_nodes in place of this folder, or install "
+                f'what is missing and run "{sys.executable}" "{ROOT / "install.py"}"'
+            ) from no_download
+
+
+def run_tests(arguments: list[str]) -> int:
+    add_missing(*TEST_PACKAGES)
+    tools("disassembler", *DISASSEMBLER)
+    # Not from the root, whose nodes/ would hide ComfyUI's nodes.py.
+    return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=ROOT / "tests")
+
+
+def install(test_arguments: list[str] | None) -> int:
+    """Gives the exit status. Having no way to the module is no failure, as the nodes work without it."""
+    try:
+        if not find_spec("torch"):
+            if Path(sys.prefix).resolve() != VENV.resolve():
+                return rerun_in_venv()
+            add_missing("torch", "numpy")
+        if test_arguments is None:
+            provide_module()
+        else:
+            build(with_tests=True)
+        run(sys.executable, "-c", FIRST_RUN, ROOT)
+        return 0 if test_arguments is None else run_tests(test_arguments)
+    except (SetupError, Unavailable) as error:
+        print(error)
+        return int(isinstance(error, SetupError) or test_arguments is not None)
