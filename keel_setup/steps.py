@@ -12,7 +12,6 @@ from .project import MODULE, ROOT, SetupError, Unavailable, is_stale, pip_instal
 
 VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-TEST_PACKAGES = ("pytest", "numpy")
 DISASSEMBLER = ("nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
 FIRST_RUN = "import sys; sys.path.insert(0, sys.argv[1]); from keel_attention import bench; bench.first_run()"
 
@@ -24,8 +23,8 @@ def rerun_in_venv() -> int:
     return subprocess.call([str(VENV_PYTHON), *sys.argv])
 
 
-def add_missing(*packages: str) -> None:
-    if missing := [package for package in packages if not find_spec(package)]:
+def add_missing(**package_of_module: str) -> None:
+    if missing := [package for module, package in package_of_module.items() if not find_spec(module)]:
         pip_install(*missing)
 
 
@@ -48,7 +47,7 @@ def provide_module() -> None:
 
 
 def run_tests(arguments: list[str]) -> int:
-    add_missing(*TEST_PACKAGES)
+    add_missing(pytest="pytest", numpy="numpy", PIL="pillow")
     tools("disassembler", *DISASSEMBLER)
     # Not from the root, whose nodes/ would hide ComfyUI's nodes.py.
     return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=ROOT / "tests")
@@ -60,7 +59,7 @@ def install(test_arguments: list[str] | None) -> int:
         if not find_spec("torch"):
             if Path(sys.prefix).resolve() != VENV.resolve():
                 return rerun_in_venv()
-            add_missing("torch", "numpy")
+            add_missing(torch="torch", numpy="numpy")
         if test_arguments is None:
             provide_module()
         else:
