@@ -1,0 +1,55 @@
+// Sums a mask up, a block of queries by a tile of keys at a time, so that attention can skip it or skip the tile.
+#include "kernels/elements.cuh"
+#include "kernels/layout.h"
+
+namespace keel {
+namespace {
+
+struct Seen {
+  bool shown = false;    // An entry does not hide its key.
+  bool changed = false;  // An entry is not a plain "visible".
+};
+
+// Boolean masks whose rows allow it are read 16 entries at a time.
+KEEL_DEVICE Seen scan_words(const Params& p, const MaskPatch& patch, const std::byte* corner) {
+  Seen seen;
+  const int runs = patch.keys / 16;
+#pragma unroll 6
+  for (int i = static_cast<int>(threadIdx.x); i < patch.rows * runs; i += kCoverThreads) {
+    const uint4 run = __ldg(reinterpret_cast<const uint4*>(corner + i / runs * p.mask.row_stride) + i % runs);
+    seen.shown |= (run.x | run.y | run.z | run.w) != 0;
+    seen.changed |= (run.x & run.y & run.z & run.w) != 0x01010101U;
+  }
+  return seen;
+}
+
+KEEL_DEVICE Seen scan_entries(const Params& p, const MaskPatch& patch, const std::byte* corner) {
+  Seen seen;
+  const int key = static_cast<int>(threadIdx.x) % p.tile_keys;
+  if (key >= patch.keys) return seen;
+  with_mask_reader(p.mask.dtype, [&](auto read) {
+#pragma unroll 8
+    for (int row = static_cast<int>(threadIdx.x) / p.tile_keys; row < patch.rows; row += kCoverThreads / p.tile_keys) {
+      const float bias = read(corner + row * p.mask.row_stride + key * p.mask.column_stride);
+      seen.shown |= bias != -kInfinity;
+      seen.changed |= bias != 0;
+    }
+  });
+  return seen;
+}
+
+}  // namespace
+
+extern "C" __global__ __launch_bounds__(kCoverThreads) void keel_cover(const __grid_constant__ Params p) {
+  const MaskPatch patch(p, blockIdx.x);
+  const std::byte* corner =
+      p.mask.row(patch.batch, patch.head, patch.first_row) + patch.first_key * p.mask.column_stride;
+  const bool aligned = (reinterpret_cast<std::uint64_t>(corner) | p.mask.row_stride | patch.keys) % 16 == 0;
+  const bool words = p.mask.dtype == DType::kBool && p.mask.column_stride == 1 && aligned;
+  const Seen seen = words ? scan_words(p, patch, corner) : scan_entries(p, patch, corner);
+  const bool shown = __syncthreads_or(seen.shown) != 0;
+  const bool changed = __syncthreads_or(seen.changed) != 0;
+  if (threadIdx.x == 0) p.covers[blockIdx.x] = cover_of(p, shown, changed);
+}
+
+}  // namespace keel

@@ -1,0 +1,43 @@
+// Joins the partial results of a call that was split over its keys. A warp takes a row.
+#include "kernels/elements.cuh"
+#include "kernels/layout.h"
+
+namespace keel {
+
+extern "C" __global__ __launch_bounds__(kMergeThreads) void keel_merge(const __grid_constant__ Params p) {
+  const std::int64_t index = std::int64_t{blockIdx.x} * (kMergeThreads / 32) + warp_index();
+  if (index >= merged_rows(p)) return;
+  const MergedRow row(p, index);
+  const float* lse = p.partial_lse + row.first_partial;
+
+  float top = kLowestLogit;
+  for (int split = lane_index(); split < p.splits; split += 32) top = fmaxf(top, lse[split * p.shape.queries]);
+  KEEL_UNROLLED for (int span = 1; span < 32; span *= 2) top = fmaxf(top, __shfl_xor_sync(ptx::kWholeWarp, top, span));
+
+  for (int channel = lane_index() * 4; channel < p.shape.dim; channel += 128) {
+    float total = 0;
+    float sums[4] = {};
+#pragma unroll 8
+    for (int split = 0; split < p.splits; ++split) {
+      const std::int64_t partial = split * p.shape.queries;
+      const float share = __expf(__ldg(lse + partial) - top);
+      const float4 part = __ldg(
+          reinterpret_cast<const float4*>(p.partial_out + (row.first_partial + partial) * p.padded_dim + channel));
+      total += share;
+      sums[0] = fmaf(share, part.x, sums[0]);
+      sums[1] = fmaf(share, part.y, sums[1]);
+      sums[2] = fmaf(share, part.z, sums[2]);
+      sums[3] = fmaf(share, part.w, sums[3]);
+    }
+    const float factor = total == 0 ? 0 : 1 / total;
+    with_element(p.out.dtype, [&](auto element) {
+      std::byte* out = p.out.row(row.batch, row.head, row.row) + channel * element.kBytes;
+      KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
+        if (channel + i < p.shape.dim) element.store(out + i * element.kBytes, sums[i] * factor);
+      }
+    });
+    if (channel == 0 && p.lse) *lse_of(p, row.batch, row.head, row.row) += top + logf(total);
+  }
+}
+
+}  // namespace keel

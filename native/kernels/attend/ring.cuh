@@ -1,0 +1,80 @@
+// Tiles on their way through shared memory.
+#pragma once
+
+#include "kernels/elements.cuh"
+#include "kernels/ptx/copy.cuh"
+
+namespace keel {
+
+// A place in a ring of kStages, and how often it has been round.
+template <int kStages>
+struct Turn {
+  std::uint32_t stage = 0;
+  std::uint32_t parity = 0;
+
+  [[nodiscard]] KEEL_DEVICE Turn next() const {
+    return stage + 1 == kStages ? Turn{0, parity ^ 1U} : Turn{stage + 1, parity};
+  }
+};
+
+// Each stage has a "full" and an "empty" barrier. Nothing makes the warps keep step, so they drift apart, and one's
+// softmax runs under another's matrix products. With kBulk one warp fills a stage through the copy engine; without,
+// all kReaders threads share the copy.
+template <int kStages, int kStageBytes, int kReaders, bool kBulk>
+class Ring {
+ public:
+  static constexpr int kBytes = kStages * (kStageBytes + 16);
+
+  // The block must synchronise before it uses the ring.
+  KEEL_DEVICE explicit Ring(std::byte* memory) : memory_(memory), base_(ptx::shared_address(memory)) {
+    if (threadIdx.x != 0) return;
+    for (std::uint32_t stage = 0; stage < kStages; ++stage) {
+      ptx::barrier_init(full(stage), kBulk ? 1 : kReaders);
+      ptx::barrier_init(empty(stage), kReaders);
+    }
+    if constexpr (kBulk) ptx::fence_async_proxy();
+  }
+
+  [[nodiscard]] KEEL_DEVICE const std::byte* pointer(Turn<kStages> turn) const {
+    return memory_ + turn.stage * kStageBytes;
+  }
+  [[nodiscard]] KEEL_DEVICE std::uint32_t address(Turn<kStages> turn) const { return base_ + turn.stage * kStageBytes; }
+
+  // Waits until the stage's last tile has been read, and starts to copy another into it.
+  KEEL_DEVICE void fill(Turn<kStages> turn, const std::byte* tile) const {
+    wait(empty(turn.stage), turn.parity ^ 1U);
+    if constexpr (kBulk) {
+      if (ptx::elected()) {
+        ptx::barrier_arrive_expecting(full(turn.stage), kStageBytes);
+        ptx::copy_bulk(address(turn), tile, kStageBytes, full(turn.stage));
+      }
+    } else {
+      const std::uint32_t own = threadIdx.x * 16;
+      KEEL_UNROLLED for (int offset = 0; offset < kStageBytes; offset += kReaders * 16) {
+        if (offset + kReaders * 16 <= kStageBytes || own < kStageBytes - offset) {
+          ptx::copy_16_bytes(address(turn) + own + offset, tile + own + offset);
+        }
+      }
+      ptx::barrier_arrive_after_copies(full(turn.stage));
+    }
+  }
+
+  KEEL_DEVICE void acquire(Turn<kStages> turn) const { wait(full(turn.stage), turn.parity); }
+  KEEL_DEVICE void release(Turn<kStages> turn) const { ptx::barrier_arrive(empty(turn.stage)); }
+
+ private:
+  [[nodiscard]] KEEL_DEVICE std::uint32_t full(std::uint32_t stage) const {
+    return base_ + kStages * kStageBytes + stage * 8;
+  }
+  [[nodiscard]] KEEL_DEVICE std::uint32_t empty(std::uint32_t stage) const { return full(stage) + kStages * 8; }
+
+  KEEL_DEVICE static void wait(std::uint32_t barrier, std::uint32_t parity) {
+    while (!ptx::barrier_passed(barrier, parity)) {
+    }
+  }
+
+  std::byte* memory_;
+  std::uint32_t base_;
+};
+
+}  // namespace keel

@@ -1,0 +1,108 @@
+// What every kernel is told. Shared by the device code, the CPU reference and the runtime.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define KEEL_SHARED __host__ __device__ __forceinline__
+#define KEEL_DEVICE __device__ __forceinline__
+#else
+#define KEEL_SHARED inline
+#endif
+
+namespace keel {
+
+template <class T>
+KEEL_SHARED constexpr T ceil_div(T count, T size) {
+  return (count + size - 1) / size;
+}
+
+enum class DType : std::int32_t { kBFloat16, kFloat16, kFloat32, kBool };
+
+KEEL_SHARED constexpr int element_bytes(DType dtype) {
+  if (dtype == DType::kFloat32) return 4;
+  return dtype == DType::kBool ? 1 : 2;
+}
+
+// A [batch, heads, rows, columns] tensor, read or written where it lies. Strides are in bytes; 0 broadcasts.
+struct View {
+  std::byte* data = nullptr;
+  std::int64_t batch_stride = 0;
+  std::int64_t head_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+  DType dtype = DType::kFloat32;
+  bool vectorised = false;  // Rows are whole runs of 8 adjacent elements, each aligned to 16 bytes.
+
+  [[nodiscard]] KEEL_SHARED std::byte* row(std::int64_t batch, std::int64_t head, std::int64_t index) const {
+    return data + batch * batch_stride + head * head_stride + index * row_stride;
+  }
+};
+
+// Batch times heads is under 2^31.
+struct Shape {
+  std::int64_t batch = 0;
+  std::int64_t heads = 0;
+  std::int64_t kv_heads = 0;
+  std::int64_t queries = 0;
+  std::int64_t keys = 0;
+  std::int64_t dim = 0;
+
+  // Query heads that share one key head.
+  [[nodiscard]] KEEL_SHARED std::uint32_t sharing() const {
+    return static_cast<std::uint32_t>(heads) / static_cast<std::uint32_t>(kv_heads);
+  }
+  // A slot is one key head of one batch entry: the unit that is quantised.
+  [[nodiscard]] KEEL_SHARED std::int64_t slots() const { return batch * kv_heads; }
+};
+
+// A mask's sizes before broadcasting: each is 1 or the call's. No mask has no batch.
+struct MaskShape {
+  std::int64_t batch = 0;
+  std::int64_t heads = 0;
+  std::int64_t queries = 0;
+};
+
+enum class MaskForm : std::int32_t {
+  kNone,
+  kPerKey,    // One value for each key of a slot, so it is folded into the tiles as they are quantised.
+  kPerScore,  // Read by the attention kernel, in the tiles where it matters.
+};
+
+// What a mask does to one tile of keys, for one block of queries.
+enum class Cover : std::uint8_t { kHidden, kVisible, kMixed };
+
+struct Params {
+  View q, k, v, mask, out;
+  float* lse = nullptr;  // [batch, heads, queries], or null.
+  Shape shape;
+  float scale = 0;
+  bool causal = false;
+  MaskForm mask_form = MaskForm::kNone;
+  MaskShape mask_shape;
+
+  // How the attention kernel divides the work.
+  std::int32_t padded_dim = 0;
+  bool precise = false;
+  std::int32_t tile_keys = 0;
+  std::int32_t tiles = 0;
+  std::int32_t splits = 0;
+  std::int32_t block_rows = 0;
+  std::uint32_t row_blocks = 0;
+
+  // The group of slots that is in scratch, and this launch's run of the group's blocks.
+  std::uint32_t first_slot = 0;
+  std::uint32_t slots = 0;
+  std::uint32_t first_block = 0;
+  std::uint32_t blocks = 0;
+
+  // Scratch. See layout.h.
+  Cover* covers = nullptr;       // [mask batch][mask heads][row blocks or 1][tiles]
+  float* statistics = nullptr;   // [slots][Statistic][padded dim]
+  std::byte* packed = nullptr;   // [slots][tiles][tile bytes]
+  float* partial_out = nullptr;  // [slots][sharing][splits][queries][padded dim]
+  float* partial_lse = nullptr;  // [slots][sharing][splits][queries]
+};
+
+}  // namespace keel

@@ -1,0 +1,166 @@
+// Turns one tile of K and V into the form that the attention kernels read. See Format.
+#pragma once
+
+#include "kernels/layout.h"
+#include "kernels/ptx/copy.cuh"
+#include "kernels/ptx/mma.cuh"
+#include "kernels/row.cuh"
+
+namespace keel::quantise {
+
+// A block takes a tile, a warp 16 keys, a quad two.
+template <int kDim, bool kPrecise>
+class TilePacker {
+  static constexpr Format kFormat{kDim, kPrecise};
+  static constexpr int kKeys = kFormat.keys();
+
+ public:
+  // Slots vary fastest, because in the usual layout neighbouring heads are neighbours in memory.
+  KEEL_DEVICE explicit TilePacker(const Params& p)
+      : p_(p),
+        slot_(p, blockIdx.x % p.slots),
+        first_key_(std::int64_t{blockIdx.x / p.slots} * kKeys),
+        statistics_(Format{kDim, kPrecise}.statistics(p, blockIdx.x % p.slots)),
+        tile_(Format{kDim, kPrecise}.tile(p, blockIdx.x % p.slots, blockIdx.x / p.slots)) {}
+
+  KEEL_DEVICE void pack() {
+    __shared__ float key_peaks[kKeys], value_peaks[kKeys], biases[kKeys];
+    const std::byte* keys[2];
+    const std::byte* values[2];
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      bias_[r] = key_bias(p_, slot_.batch, slot_.kv_head, first_key_ + key(r));
+      const bool visible = bias_[r] != -kInfinity;  // Hidden keys are never read, so they cannot spoil a scale.
+      keys[r] = visible ? p_.k.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
+      values[r] = visible ? p_.v.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
+      const int ahead = quad_lane() * (kDim / 4);
+      if (visible && ahead < p_.shape.dim) ptx::prefetch_to_l2(values[r] + ahead * p_.v.column_stride);
+    }
+    TileHeader header{};
+    float key_scale[2];
+    float gain[2];
+    pack_keys(keys, key_peaks, header, key_scale);
+    pack_values(values, value_peaks, header, gain);
+    write_terms(biases, header, key_scale, gain);
+  }
+
+ private:
+  KEEL_DEVICE static int key(int r) { return warp_index() * 16 + quad_index() + 8 * r; }
+
+  // Shares the rows' peaks through `peaks`, and sums them up. A row that is not finite becomes zeros with a NaN bias,
+  // which reaches exactly the queries that see it.
+  KEEL_DEVICE Spread survey(Row<kDim> (&rows)[2], float (&own)[2], float* peaks) {
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      own[r] = rows[r].peak();
+      if (!is_finite(own[r])) [[unlikely]] {
+        KEEL_UNROLLED for (float& x : rows[r].x) x = 0;
+        own[r] = 0;
+        bias_[r] = kNaN;
+      }
+      if (quad_lane() == 0) peaks[key(r)] = bias_[r] > -kInfinity ? own[r] : -1;
+    }
+    __syncthreads();
+    std::uint32_t smallest = ~0U, largest = 0, levels = 0, count = 0;
+    KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) {
+      const float peak = peaks[i + lane_index()];
+      if (peak < 0) continue;
+      smallest = min(smallest, __float_as_uint(peak));
+      largest = max(largest, __float_as_uint(peak));
+      levels += Spread::level(peak);
+      count += peak > 0 ? 1 : 0;
+    }
+    constexpr std::uint32_t kAll = ptx::kWholeWarp;
+    return {__uint_as_float(__reduce_min_sync(kAll, smallest)),
+            Spread::mean_of_levels(__reduce_add_sync(kAll, levels), __reduce_add_sync(kAll, count)),
+            __uint_as_float(__reduce_max_sync(kAll, largest))};
+  }
+
+  KEEL_DEVICE void pack_keys(const std::byte* const (&sources)[2], float* peaks, TileHeader& header,
+                             float (&scale)[2]) {
+    Row<kDim> rows[2];
+    Row<kDim>::load(rows, sources, p_.k, static_cast<int>(p_.shape.dim));
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(statistics_ + kKeyMean * kDim);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kKeyFactor * kDim);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].rotate();
+    float own[2];
+    const Spread spread = survey(rows, own, peaks);
+    if (kPrecise || spread.uneven_keys()) header.flags |= kKeyScales;
+    header.key_scale = spread.largest / kLargestCode;
+
+    auto* words = reinterpret_cast<std::uint32_t*>(tile_ + warp_index() * 16 * kDim) + lane_index();
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      scale[r] = header.flags != 0 ? ptx::widen_float16(ptx::pack_float16(scale_share(own[r], spread.largest), 0)) : 1;
+      const float factor = sources[r] ? factor_for(scale[r] * spread.largest, kLargestCode) : 0;
+      KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) words[r * 2 * kDim + i * 32] = rows[r].codes(i, factor);
+    }
+  }
+
+  KEEL_DEVICE void pack_values(const std::byte* const (&sources)[2], float* peaks, TileHeader& header,
+                               float (&gain)[2]) {
+    constexpr float kCode = kPrecise ? 1 : kLargestCode;
+    Row<kDim> rows[2];
+    Row<kDim>::load(rows, sources, p_.v, static_cast<int>(p_.shape.dim));
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kValueFactor * kDim);
+    float own[2];
+    const Spread spread = survey(rows, own, peaks);
+    const bool uneven = spread.uneven_values();
+    if (uneven) header.flags |= kValueGains;
+    header.value_scale = spread.largest / kCode;
+    float factor[2];
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      gain[r] = uneven ? spread.gain(own[r]) : 1;
+      factor[r] = factor_for(spread.largest / gain[r], kCode);
+    }
+
+    // The warp's 16 keys are one core matrix of each band of channels, or two when they are 16-bit.
+    auto* words = reinterpret_cast<std::uint32_t*>(tile_ + kFormat.values_offset()) + lane_index();
+    KEEL_UNROLLED for (int band = 0; band < kDim / 8; ++band) {
+      const float* a = rows[0].x + 2 * band;
+      const float* b = rows[1].x + 2 * band;
+      if constexpr (kPrecise) {
+        words[band * 4 * kKeys + warp_index() * 64] =
+            ptx::transpose(ptx::pack_float16(a[0] * factor[0], a[1] * factor[0]));
+        words[band * 4 * kKeys + warp_index() * 64 + 32] =
+            ptx::transpose(ptx::pack_float16(b[0] * factor[1], b[1] * factor[1]));
+      } else {
+        const std::uint32_t codes =
+            ptx::pack_bytes<true>(a[0] * factor[0], b[0] * factor[1], a[1] * factor[0], b[1] * factor[1]);
+        words[band * 2 * kKeys + warp_index() * 32] = ptx::transpose(codes ^ 0x80808080U);
+      }
+    }
+  }
+
+  KEEL_DEVICE void write_terms(float* biases, TileHeader& header, const float (&key_scale)[2], const float (&gain)[2]) {
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      bias_[r] -= __log2f(gain[r]);
+      if (quad_lane() == 0) biases[key(r)] = bias_[r];
+    }
+    __syncthreads();
+    float top = -kInfinity;
+    KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) top = fmaxf(top, biases[i + lane_index()]);
+    KEEL_UNROLLED for (int span = 1; span < 32; span *= 2) top =
+        fmaxf(top, __shfl_xor_sync(ptx::kWholeWarp, top, span));
+    header.bias = top == -kInfinity ? 0 : top;
+
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      const int which = quad_lane();
+      const float term =
+          which == kScaleTerm ? key_scale[r] : (which == kBiasTerm ? bias_[r] - header.bias : gain[r] - 1);
+      const int offset = kFormat.terms_offset() + (which * kKeys + term_index(key(r))) * 2;
+      if (which < kKeyTerms) Element<DType::kFloat16>::store(tile_ + offset, term);
+    }
+    if (warp_index() != 0) return;
+    bool differs = false;
+    KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) differs |= biases[i + lane_index()] != header.bias;
+    if (__any_sync(ptx::kWholeWarp, differs)) header.flags |= kKeyBiases;
+    if (lane_index() == 0) *reinterpret_cast<TileHeader*>(tile_ + kFormat.header_offset()) = header;
+  }
+
+  const Params& p_;
+  Slot slot_;
+  std::int64_t first_key_;
+  const float* statistics_;
+  std::byte* tile_;
+  float bias_[2];
+};
+
+}  // namespace keel::quantise

@@ -1,0 +1,118 @@
+// One row of Q, K, V or the output, held by a quad: four neighbouring lanes.
+#pragma once
+
+#include "kernels/elements.cuh"
+
+namespace keel {
+
+// A warp works on 16 rows. Each quad has two of them, this one and the one 8 further on.
+KEEL_DEVICE int quad_index() { return lane_index() / 4; }
+KEEL_DEVICE int quad_lane() { return lane_index() % 4; }
+
+template <class T, class Combine>
+KEEL_DEVICE T across_quad(T x, Combine combine) {
+  x = combine(x, __shfl_xor_sync(ptx::kWholeWarp, x, 1));
+  return combine(x, __shfl_xor_sync(ptx::kWholeWarp, x, 2));
+}
+
+KEEL_DEVICE float quad_sum(float x) {
+  return across_quad(x, [](float a, float b) { return a + b; });
+}
+
+// Of every 32 channels, each lane has a run of 8.
+template <int kDim>
+struct Row {
+  static constexpr int kSize = kDim / 4;
+  float x[kSize];
+
+  KEEL_DEVICE static int channel(int i) { return i / 8 * 32 + quad_lane() * 8 + i % 8; }
+
+  // Loads several rows at once, so that all their reads are in flight together. A null source gives zeros.
+  template <int kRows>
+  KEEL_DEVICE static void load(Row (&rows)[kRows], const std::byte* const (&sources)[kRows], const View& view,
+                               int dim) {
+    with_element(view.dtype, [&](auto element) {
+      if (view.vectorised) {
+        KEEL_UNROLLED for (int r = 0; r < kRows; ++r) {
+          KEEL_UNROLLED for (int i = 0; i < kSize; i += 8) {
+            element.load_run(rows[r].x + i, sources[r] + channel(i) * element.kBytes, sources[r] && channel(i) < dim);
+          }
+        }
+      } else {
+        KEEL_UNROLLED for (int r = 0; r < kRows; ++r) {
+          const std::byte* at = sources[r] + channel(0) * view.column_stride;
+          const int limit = sources[r] ? dim - channel(0) : 0;
+          KEEL_UNROLLED for (int i = 0; i < kSize; ++i) {
+            rows[r].x[i] = i / 8 * 32 + i % 8 < limit ? element.load(at) : 0;
+            at += (i % 8 == 7 ? 25 : 1) * view.column_stride;
+          }
+        }
+      }
+    });
+  }
+
+  // Stores into a row of adjacent elements.
+  KEEL_DEVICE void store(std::byte* destination, DType dtype, bool vectorised, int dim) const {
+    with_element(dtype, [&](auto element) {
+      if (vectorised) {
+        KEEL_UNROLLED for (int i = 0; i < kSize; i += 8) {
+          if (channel(i) < dim) element.store_run(destination + channel(i) * element.kBytes, x + i);
+        }
+      } else {
+        KEEL_UNROLLED for (int i = 0; i < kSize; ++i) {
+          if (channel(i) < dim) element.store(destination + channel(i) * element.kBytes, x[i]);
+        }
+      }
+    });
+  }
+
+  // Replaces each element by `combine(element, its channel's term)`.
+  template <class Combine>
+  KEEL_DEVICE void apply(const float* terms, Combine combine) {
+    KEEL_UNROLLED for (int i = 0; i < kSize; i += 4) {
+      const float4 four = __ldg(reinterpret_cast<const float4*>(terms + channel(i)));
+      x[i] = combine(x[i], four.x);
+      x[i + 1] = combine(x[i + 1], four.y);
+      x[i + 2] = combine(x[i + 2], four.z);
+      x[i + 3] = combine(x[i + 3], four.w);
+    }
+  }
+  KEEL_DEVICE void multiply(const float* terms) {
+    apply(terms, [](float a, float b) { return a * b; });
+  }
+  KEEL_DEVICE void subtract(const float* terms) {
+    apply(terms, [](float a, float b) { return a - b; });
+  }
+
+  // The Walsh-Hadamard transform, not normalised: it multiplies dot products by kDim.
+  KEEL_DEVICE void rotate() {
+    KEEL_UNROLLED for (int level = 0; (1 << level) < kSize; ++level) {
+      const int span = 1 << level;
+      KEEL_UNROLLED for (int i = 0; i < kSize; ++i) {
+        if ((i & span) != 0) continue;
+        const float low = x[i];
+        x[i] = low + x[i | span];
+        x[i | span] = low - x[i | span];
+      }
+    }
+    KEEL_UNROLLED for (int span = 1; span < 4; span *= 2) {
+      const float sign = (quad_lane() & span) != 0 ? -1.F : 1.F;
+      KEEL_UNROLLED for (float& own : x) own = fmaf(own, sign, __shfl_xor_sync(ptx::kWholeWarp, own, span));
+    }
+  }
+
+  // The largest magnitude, or NaN.
+  [[nodiscard]] KEEL_DEVICE float peak() const {
+    float largest = 0;
+    KEEL_UNROLLED for (const float own : x) largest = ptx::max_or_nan(largest, fabsf(own));
+    return across_quad(largest, [](float a, float b) { return ptx::max_or_nan(a, b); });
+  }
+
+  // This lane's four signed bytes of the row's `index`th 16, which is how mma.sync takes Q and K.
+  [[nodiscard]] KEEL_DEVICE std::uint32_t codes(int index, float factor) const {
+    const float* four = x + 4 * index;
+    return ptx::pack_bytes<true>(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
+  }
+};
+
+}  // namespace keel

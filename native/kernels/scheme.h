@@ -1,0 +1,92 @@
+// The decisions of the quantisation scheme, made by the kernels and the CPU reference alike.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "kernels/params.h"
+
+namespace keel {
+
+constexpr float kLog2E = 1.44269504089F;
+constexpr float kLn2 = 0.69314718056F;
+constexpr float kInfinity = INFINITY;
+constexpr float kNaN = NAN;
+constexpr float kLowestLogit = -3e38F;  // The maximum of a row that has seen no key.
+
+constexpr float kLargestCode = 127;                   // Of Q, K and V.
+constexpr float kLog2LargestWeight = 7.99435343686F;  // A row's largest weight in each tile is 255.
+constexpr float kLargestGain = 32768;
+
+template <class To, class From>
+KEEL_SHARED To same_bits(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+KEEL_SHARED bool is_finite(float x) { return fabsf(x) < kInfinity; }
+
+// The factor that takes `peak` to `code`. What is too small to invert becomes zero.
+KEEL_SHARED float factor_for(float peak, float code) { return peak > 1e-36F ? code / peak : 0; }
+
+// An additive mask's entry in log2 units. Fill values, the type's lowest number or a quarter of it, hide the key.
+KEEL_SHARED float mask_bias(float entry, DType dtype) {
+  const bool half_fill = dtype == DType::kFloat16 && (entry == -65504.F || entry == -16376.F);
+  return half_fill || entry <= -1e30F ? -kInfinity : entry * kLog2E;
+}
+
+// A key's own scale as a share of its tile's. The margin keeps it large enough once it is rounded to float16.
+KEEL_SHARED float scale_share(float peak, float largest) { return peak * factor_for(largest, 1.001F) + 0x1p-24F; }
+
+// Statistics come from a sample. Any values give exact attention, so only the rounding error depends on them.
+KEEL_SHARED constexpr int sample_size(int padded_dim) { return padded_dim > 128 ? 128 : 256; }
+
+// The `index`th of `count` rows spread over `rows`, jittered so that a video's frame period cannot line up with them.
+KEEL_SHARED std::int64_t sampled_row(int index, int count, std::int64_t rows) {
+  if (rows <= count) return index;
+  const auto jitter = static_cast<std::int64_t>(((static_cast<std::uint32_t>(index) + 1) * 0x9E3779B9U) >> 24U);
+  return (index * std::int64_t{256} + jitter) * rows / (count * std::int64_t{256});
+}
+
+// A key whose bias is this low is left out of the sample, whether or not it is strictly hidden.
+constexpr float kNegligibleBias = -1000;
+// A channel counts as at least this share of the average one: the sample may have missed its large entries.
+constexpr float kBalanceFloor = 1.F / 128;
+constexpr float kValueFloor = 1.F / 4;
+
+KEEL_SHARED float floored(float magnitude, float average, float floor) {
+  return average > 1e-30F ? fmaxf(magnitude, average * floor) : 1;
+}
+
+// Random signs ahead of the Hadamard rotation, so that no regular pattern lands on one channel.
+KEEL_SHARED float rotation_sign(int channel) {
+  std::uint32_t hash = (static_cast<std::uint32_t>(channel) + 1) * 0x9E3779B9U;
+  hash = (hash ^ (hash >> 15U)) * 0x85EBCA6BU;
+  return (hash >> 31U) != 0 ? -1.F : 1.F;
+}
+
+// How the peaks (largest magnitudes) of a set of rows compare.
+struct Spread {
+  float smallest;
+  float typical;  // Roughly the geometric mean.
+  float largest;
+
+  // A float's bits are close to its logarithm, and integer sums do not depend on their order.
+  KEEL_SHARED static std::uint32_t level(float peak) { return same_bits<std::uint32_t>(peak) >> 8U; }
+  KEEL_SHARED static float mean_of_levels(std::uint32_t sum, std::uint32_t count) {
+    return count == 0 ? 0 : same_bits<float>((sum / count) << 8U);
+  }
+
+  // Gaussian rows have `largest` near 1.5 times `typical`.
+  [[nodiscard]] KEEL_SHARED bool outlier(float peak) const { return peak > 8 * typical; }
+  [[nodiscard]] KEEL_SHARED bool uneven_keys() const { return largest > 2.25F * typical; }
+  // A value far smaller than the rest marks an attention sink, whose weight would leave the others no resolution.
+  [[nodiscard]] KEEL_SHARED bool uneven_values() const { return largest > 3 * typical || 8 * smallest < typical; }
+  [[nodiscard]] KEEL_SHARED float gain(float peak) const {
+    return peak * kLargestGain > largest ? largest / peak : kLargestGain;
+  }
+};
+
+}  // namespace keel

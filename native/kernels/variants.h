@@ -1,0 +1,77 @@
+// Every attention kernel that Keel builds, and the resources that each takes.
+#pragma once
+
+#include <array>
+#include <string_view>
+
+#include "kernels/layout.h"
+
+namespace keel {
+
+enum class Family : std::uint8_t { kPortable, kHopper };
+
+struct Variant {
+  Family family;
+  Format format;
+  bool masked;  // Takes masks and causal calls too.
+  int warps;    // That compute, on 16 rows each.
+  int stages;   // Tiles in shared memory.
+  bool bulk;    // Loads through the copy engine (TMA), which cards have from sm_90 on.
+
+  // Two constant core matrices that Hopper's dot products start from.
+  static constexpr int kSeedBytes = 256;
+
+  [[nodiscard]] KEEL_SHARED constexpr int block_rows() const { return warps * 16; }
+  // Hopper's kernel has one more warpgroup, which loads.
+  [[nodiscard]] KEEL_SHARED constexpr int threads() const { return warps * 32 + (family == Family::kHopper ? 128 : 0); }
+  // Hopper keeps Q and its seeds in shared memory, ahead of the ring of tiles.
+  [[nodiscard]] KEEL_SHARED constexpr int ring_offset() const {
+    return family == Family::kHopper ? block_rows() * format.dim + kSeedBytes : 0;
+  }
+  [[nodiscard]] KEEL_SHARED constexpr int shared_bytes() const {
+    return ring_offset() + stages * (format.tile_bytes() + 16);
+  }
+};
+
+struct NamedVariant {
+  std::string_view name;   // The kernel's symbol is "keel_" and this.
+  std::string_view image;  // The stem of the .cu file that instantiates it.
+  Variant variant;
+};
+
+// A call gets the first kernel here that fits it and the card, unless the user's tuning names another.
+// clang-format off
+inline constexpr auto kVariants = std::to_array<NamedVariant>({
+    // name                     image            family              dim  precise masked warps stages bulk
+    {"hopper_64",               "hopper_64",    {Family::kHopper,   { 64, false}, false, 12,   4,     true}},
+    {"hopper_64_masked",        "hopper_64",    {Family::kHopper,   { 64, false}, true,  12,   4,     true}},
+    {"hopper_128",              "hopper_128",   {Family::kHopper,   {128, false}, false, 12,   4,     true}},
+    {"hopper_128_masked",       "hopper_128",   {Family::kHopper,   {128, false}, true,  12,   4,     true}},
+    {"portable_64",             "portable_64",  {Family::kPortable, { 64, false}, false, 12,   3,     false}},
+    {"portable_64_masked",      "portable_64",  {Family::kPortable, { 64, false}, true,  12,   3,     false}},
+    {"portable_64_precise",     "portable_64",  {Family::kPortable, { 64, true},  true,   8,   3,     false}},
+    {"portable_128_tma",        "portable_128", {Family::kPortable, {128, false}, false, 12,   3,     true}},
+    {"portable_128",            "portable_128", {Family::kPortable, {128, false}, false, 12,   3,     false}},
+    {"portable_128_masked",     "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     false}},
+    {"portable_128_precise",    "portable_128", {Family::kPortable, {128, true},  true,   8,   3,     false}},
+    {"portable_256_masked",     "portable_256", {Family::kPortable, {256, false}, true,   8,   3,     false}},
+    {"portable_256_precise",    "portable_256", {Family::kPortable, {256, true},  true,   8,   3,     false}},
+});
+// clang-format on
+
+consteval Variant variant_named(std::string_view name) {
+  for (const NamedVariant& entry : kVariants) {
+    if (entry.name == name) return entry.variant;
+  }
+  throw "no such kernel in kVariants";
+}
+
+}  // namespace keel
+
+// Instantiates the kernel that kVariants lists as `name`. Include the family's kernel.cuh first.
+#define KEEL_ATTENTION_KERNEL(family, name)                                                             \
+  constexpr keel::Variant name = keel::variant_named(#name);                                            \
+  extern "C" __global__ __launch_bounds__(name.threads(),                                               \
+                                          1) void keel_##name(const __grid_constant__ keel::Params p) { \
+    keel::family::Block<name>::run(p);                                                                  \
+  }
