@@ -1,0 +1,79 @@
+// The twin of kernels/quantise/statistics.cuh.
+#include <vector>
+
+#include "reference/reference.h"
+#include "reference/rows.h"
+
+namespace keel::reference {
+namespace {
+
+// The sampled rows that `locate` finds, without those that are zero, not finite or outliers.
+template <class Locate>
+std::vector<Row> sample(const Params& p, const View& view, Locate locate) {
+  std::vector<Row> rows;
+  std::vector<float> peaks;
+  for (int index = 0; index < sample_size(p.padded_dim); ++index) {
+    const Row row = load_row(locate(index), view, p.shape.dim);
+    const float size = peak(row);
+    if (size > 0 && is_finite(size)) {
+      rows.push_back(row);
+      peaks.push_back(size);
+    }
+  }
+  const Spread spread = spread_of(peaks);
+  std::erase_if(rows, [&](const Row& row) { return spread.outlier(peak(row)); });
+  return rows;
+}
+
+template <class Term>
+Row mean(const std::vector<Row>& rows, Term term) {
+  Row sums{};
+  const float share = 1.F / static_cast<float>(rows.size());
+  for (const Row& row : rows) {
+    for (std::size_t c = 0; c < row.size(); ++c) sums[c] += term(row[c], c) * share;
+  }
+  return sums;
+}
+
+// Each channel's mean distance from `centre`, floored.
+Row magnitudes(const Params& p, const std::vector<Row>& rows, const Row& centre, float floor) {
+  Row sizes = mean(rows, [&](float x, std::size_t c) { return std::fabs(x - centre[c]); });
+  float average = 0;
+  for (const float size : sizes) average += size / static_cast<float>(p.shape.dim);
+  for (float& size : sizes) size = floored(size, average, floor);
+  return sizes;
+}
+
+}  // namespace
+
+void gather_statistics(const Params& p) {
+  const int count = sample_size(p.padded_dim);
+  for (std::uint32_t index = 0; index < p.slots; ++index) {
+    const Slot slot(p, index);
+    const auto sample_keys = [&](const View& view) {
+      return sample(p, view, [&](int i) {
+        const std::int64_t key = sampled_row(i, count, p.shape.keys);
+        return key_bias(p, slot, key) > kNegligibleBias ? view.row(slot.batch, slot.kv_head, key) : nullptr;
+      });
+    };
+    const std::vector<Row> keys = sample_keys(p.k);
+    const Row key_mean = mean(keys, [](float x, std::size_t) { return x; });
+    const Row key_size = magnitudes(p, keys, key_mean, kBalanceFloor);
+    const Row query_size =
+        magnitudes(p, sample(p, p.q, [&](int i) { return sampled_query(p, slot, i, count); }), {}, kBalanceFloor);
+    const Row value_size = magnitudes(p, sample_keys(p.v), {}, kValueFloor);
+
+    float* out = format_of(p).statistics(p, index);
+    for (int c = 0; c < p.padded_dim; ++c) {
+      const float key_root = std::sqrt(key_size[c]);
+      const float query_root = std::sqrt(query_size[c]);
+      out[kKeyMean * p.padded_dim + c] = key_mean[c];
+      out[kKeyFactor * p.padded_dim + c] = rotation_sign(c) * query_root / key_root;
+      out[kQueryFactor * p.padded_dim + c] = rotation_sign(c) * key_root / query_root;
+      out[kValueScale * p.padded_dim + c] = value_size[c];
+      out[kValueFactor * p.padded_dim + c] = 1 / value_size[c];
+    }
+  }
+}
+
+}  // namespace keel::reference

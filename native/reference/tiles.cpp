@@ -1,0 +1,135 @@
+// The twin of kernels/quantise/tiles.cuh.
+#include <algorithm>
+#include <vector>
+
+#include "reference/reference.h"
+#include "reference/rows.h"
+
+namespace keel::reference {
+namespace {
+
+class TilePacker {
+ public:
+  TilePacker(const Params& p, std::uint32_t slot)
+      : p_(p),
+        format_(format_of(p)),
+        slot_(p, slot),
+        statistics_(format_.statistics(p, slot)),
+        rows_(p.tile_keys),
+        peaks_(p.tile_keys),
+        biases_(p.tile_keys) {}
+
+  void pack(std::byte* tile, std::int64_t first_key) {
+    tile_ = tile;
+    first_key_ = first_key;
+    header_ = {};
+    for (int key = 0; key < p_.tile_keys; ++key) biases_[key] = key_bias(p_, slot_, first_key + key);
+    pack_keys();
+    pack_values();
+
+    float top = -kInfinity;
+    for (const float bias : biases_) top = std::fmax(top, bias);
+    header_.bias = top == -kInfinity ? 0 : top;
+    for (int key = 0; key < p_.tile_keys; ++key) {
+      write_term(kBiasTerm, key, biases_[key] - header_.bias);
+      if (biases_[key] != header_.bias) header_.flags |= kKeyBiases;
+    }
+    std::memcpy(tile + format_.header_offset(), &header_, sizeof header_);
+  }
+
+ private:
+  [[nodiscard]] float statistic(Statistic which, int channel) const {
+    return statistics_[which * format_.dim + channel];
+  }
+
+  void write_term(KeyTerm which, int key, float term) {
+    store(tile_ + format_.terms_offset() + std::ptrdiff_t{2} * (which * p_.tile_keys + key), DType::kFloat16, term);
+  }
+
+  // Loads and transforms the visible rows. One that is not finite becomes zeros with a NaN bias.
+  template <class Transform>
+  Spread survey(const View& view, Transform transform) {
+    for (int key = 0; key < p_.tile_keys; ++key) {
+      Row& row = rows_[key];
+      row = {};
+      peaks_[key] = -1;
+      if (!(biases_[key] > -kInfinity)) continue;
+      row = load_row(view.row(slot_.batch, slot_.kv_head, first_key_ + key), view, p_.shape.dim);
+      const std::span<float> used(row.data(), format_.dim);
+      transform(used);
+      if (const float size = peak(used); is_finite(size)) {
+        peaks_[key] = size;
+      } else {
+        row = {};
+        biases_[key] = kNaN;
+      }
+    }
+    return spread_of(peaks_);
+  }
+
+  void write_codes(std::ptrdiff_t offset, int key, float factor) {
+    auto* codes = reinterpret_cast<std::int8_t*>(tile_ + offset) + std::ptrdiff_t{key} * format_.dim;
+    const int dim = format_.dim;
+    const Row row = rows_[key];
+    for (int c = 0; c < dim; ++c) codes[c] = static_cast<std::int8_t>(rounded(row[c] * factor));
+  }
+
+  void pack_keys() {
+    const Spread spread = survey(p_.k, [&](std::span<float> row) {
+      for (int c = 0; c < format_.dim; ++c) row[c] = (row[c] - statistic(kKeyMean, c)) * statistic(kKeyFactor, c);
+      rotate(row);
+    });
+    const bool own_scales = format_.precise || spread.uneven_keys();
+    if (own_scales) header_.flags |= kKeyScales;
+    header_.key_scale = spread.largest / kLargestCode;
+    for (int key = 0; key < p_.tile_keys; ++key) {
+      const float share = own_scales ? as_float16(scale_share(std::max(peaks_[key], 0.F), spread.largest)) : 1;
+      write_term(kScaleTerm, key, share);
+      write_codes(0, key, factor_for(share * spread.largest, kLargestCode));
+    }
+  }
+
+  void pack_values() {
+    const Spread spread = survey(p_.v, [&](std::span<float> row) {
+      for (int c = 0; c < format_.dim; ++c) row[c] *= statistic(kValueFactor, c);
+    });
+    const float code = format_.precise ? 1 : kLargestCode;
+    if (spread.uneven_values()) header_.flags |= kValueGains;
+    header_.value_scale = spread.largest / code;
+    for (int key = 0; key < p_.tile_keys; ++key) {
+      const float gain = spread.uneven_values() ? spread.gain(peaks_[key]) : 1;
+      const float factor = factor_for(spread.largest / gain, code);
+      biases_[key] -= std::log2(gain);
+      write_term(kExcessGainTerm, key, gain - 1);
+      if (format_.precise) {
+        std::byte* halves = tile_ + format_.values_offset() + std::ptrdiff_t{2} * key * format_.dim;
+        for (std::ptrdiff_t c = 0; c < format_.dim; ++c) store(halves + 2 * c, DType::kFloat16, rows_[key][c] * factor);
+      } else {
+        write_codes(format_.values_offset(), key, factor);
+      }
+    }
+  }
+
+  const Params& p_;
+  Format format_;
+  Slot slot_;
+  const float* statistics_;
+  std::byte* tile_ = nullptr;
+  std::int64_t first_key_ = 0;
+  TileHeader header_{};
+  std::vector<Row> rows_;
+  std::vector<float> peaks_;  // Negative for a row that is left out.
+  std::vector<float> biases_;
+};
+
+}  // namespace
+
+void pack_tiles(const Params& p) {
+  for (std::uint32_t slot = 0; slot < p.slots; ++slot) {
+    TilePacker packer(p, slot);
+    for (std::int64_t tile = 0; tile < p.tiles; ++tile)
+      packer.pack(format_of(p).tile(p, slot, tile), tile * p.tile_keys);
+  }
+}
+
+}  // namespace keel::reference
