@@ -1,0 +1,26 @@
+// Chooses how to carry a call out: within the scratch limit, in short launches, and with few idle multiprocessors.
+#pragma once
+
+#include "runtime/plan.h"
+
+namespace keel {
+
+constexpr std::int64_t kDefaultScratchLimit = std::int64_t{128} << 20;
+
+// What the planner needs to know of a card, or of the CPU.
+struct Machine {
+  std::int64_t multiprocessors;
+  double operations_per_second;  // Of one multiprocessor on attention. A cautious figure.
+
+  static Machine of(const DeviceInfo& card);
+  static Machine cpu();
+};
+
+// Scratch stays within `scratch_limit`, or is one slot's working set if that is more.
+Plan make_plan(const Problem& problem, const NamedVariant& kernel, const Machine& machine,
+               std::int64_t scratch_limit = kDefaultScratchLimit);
+
+// How many of the plan's steps take about a quarter of a second. At least one.
+std::int64_t steps_per_piece(const Plan& plan, const Machine& machine);
+
+}  // namespace keel
