@@ -1,0 +1,51 @@
+"""INT8 attention for PyTorch. Importing the package loads neither torch nor the native module."""
+
+import importlib
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import attend, attention
+    from .kitchen import (
+        PrequantizedInt8Attention,
+        int8_attention,
+        int8_attention_from_prequantized,
+        int8_attention_is_available,
+        prequantize_int8_attention,
+    )
+    from .pacing import cancellable
+
+__version__ = "0.1.0"
+__all__ = [
+    "PrequantizedInt8Attention",
+    "attend",
+    "attention",
+    "cancellable",
+    "int8_attention",
+    "int8_attention_from_prequantized",
+    "int8_attention_is_available",
+    "prequantize_int8_attention",
+]
+_HOMES = {"attention": "api", "attend": "api", "cancellable": "pacing"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f".{_HOMES.get(name, 'kitchen')}", __name__), name)
+    return globals()[name]
+
+
+def python_command(*arguments: str) -> str:
+    """A command for this Python, ready to paste into a shell."""
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)([sys.executable, *arguments])
+
+
+def command_line(*arguments: str) -> str:
+    """A command of Keel's command line, ready to paste into a shell."""
+    script = Path(__file__).resolve().parent.parent / "keel.py"
+    return python_command(*([str(script)] if script.is_file() else ["-m", "keel_attention"]), *arguments)

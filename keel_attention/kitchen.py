@@ -1,0 +1,81 @@
+"""A drop-in for comfy-kitchen's INT8 attention: the same names, arguments and error types."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from . import native
+from .api import attend
+from .arguments import KERNEL_DTYPES
+from .errors import Unsupported
+
+
+@dataclass(frozen=True, slots=True)
+class PrequantizedInt8Attention:
+    """A call whose inputs the caller is free to drop.
+
+    Keel quantises a few heads at a time, so it finishes the call at once and keeps the output. With no more queries
+    than keys, that takes less memory than 8-bit copies of Q, K and V would, both at the peak and afterwards.
+    """
+
+    output: Tensor
+
+
+def int8_attention_is_available(device: torch.device | int | None = None) -> bool:
+    """Whether Keel has INT8 kernels for the device, by default the current one. Launches nothing."""
+    if not torch.cuda.is_available() or torch.version.hip is not None:
+        return False
+    chosen = torch.device("cuda" if device is None else device)
+    if chosen.type != "cuda":
+        return False
+    try:
+        native.operator()
+        native.card(torch.cuda.current_device() if chosen.index is None else chosen.index)
+    except Unsupported:
+        return False
+    return True
+
+
+def int8_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, attn_mask: Tensor | None = None
+) -> Tensor:
+    """`attention` on the INT8 kernels. A refused kernel, or a lack of scratch, gives PyTorch's result."""
+    _check(q, k, v, attn_mask)
+    return attend(q, k, v, scale=scale, attn_mask=attn_mask, backend="int8")
+
+
+def prequantize_int8_attention(
+    q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, attn_mask: Tensor | None = None
+) -> PrequantizedInt8Attention:
+    """The first half of `int8_attention`. The result holds none of the inputs."""
+    return PrequantizedInt8Attention(int8_attention(q, k, v, scale=scale, attn_mask=attn_mask))
+
+
+def int8_attention_from_prequantized(quantized: PrequantizedInt8Attention) -> Tensor:
+    """The second half: a new tensor, bit for bit what `int8_attention` gives."""
+    if not isinstance(quantized, PrequantizedInt8Attention):
+        raise TypeError(f"quantized must come from prequantize_int8_attention, not be a {type(quantized).__name__}")
+    if not quantized.output.is_cuda:
+        raise ValueError(f"quantized must be on a CUDA device, not on {quantized.output.device}")
+    return quantized.output.clone()
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
+    """What comfy-kitchen refuses and `attention` would take, in comfy-kitchen's order."""
+    if not q.ndim == k.ndim == v.ndim == 4:
+        raise ValueError("q, k and v must be [batch, heads, rows, dim]")
+    if q.dtype not in KERNEL_DTYPES or not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must all be bfloat16, float16 or float32, not {q.dtype}, {k.dtype} and {v.dtype}")
+    if not q.is_cuda or not q.device == k.device == v.device:
+        raise ValueError(f"q, k and v must be on one CUDA device, not on {q.device}, {k.device} and {v.device}")
+    if not torch.compiler.is_compiling():
+        native.operator()
+        native.card(q.get_device())
+    if v.shape != k.shape or q.numel() == 0 or k.numel() == 0 or q.shape[3] > 256:
+        raise ValueError(
+            "v must have k's shape, none may be empty, and the head size must be at most 256, "
+            f"but q, k and v are {list(q.shape)}, {list(k.shape)} and {list(v.shape)}"
+        )
+    if mask is not None and mask.dtype == torch.float64:
+        raise TypeError("attn_mask must be bool, bfloat16, float16 or float32, not float64")

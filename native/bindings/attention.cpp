@@ -1,0 +1,90 @@
+#include "bindings/attention.h"
+
+#include <pybind11/stl.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "bindings/operator.h"
+#include "runtime/planner.h"
+
+namespace py = pybind11;
+using namespace pybind11::literals;
+
+namespace keel {
+namespace {
+
+// What Python needs to run a plan through the operator.
+struct Recipe {
+  std::string_view kernel;
+  std::array<std::int64_t, 5> arguments;  // The operator's, from `kernel` to `step_blocks`.
+  std::int64_t scratch_bytes;
+  std::int64_t steps;
+  std::int64_t steps_per_piece;
+};
+
+// Throws Unsupported unless the device can run INT8 kernels.
+DeviceInfo usable_card(int device) {
+  if (const std::string absence = driver().absence(); !absence.empty()) throw Unsupported(absence);
+  DeviceInfo card = driver().device_info(device);
+  if (const std::string obstacle = card_obstacle(card, driver().version()); !obstacle.empty())
+    throw Unsupported(obstacle);
+  return card;
+}
+
+Recipe plan(const std::optional<DeviceInfo>& card, const std::array<std::int64_t, 6>& shape,
+            const std::array<std::int64_t, 3>& mask, bool causal, bool precise, std::string_view kernel,
+            std::int64_t scratch_limit, std::string_view preferred, const std::vector<std::string>& refused) {
+  const Problem problem{
+      {shape[0], shape[1], shape[2], shape[3], shape[4], shape[5]}, {mask[0], mask[1], mask[2]}, causal};
+  const Needs needs{problem.shape.dim, precise, causal || problem.mask.batch > 0, kernel, preferred, refused};
+  const NamedVariant& chosen = choose_kernel(needs, card ? &*card : nullptr);
+  const Machine machine = card ? Machine::of(*card) : Machine::cpu();
+  const Plan made = make_plan(problem, chosen, machine, scratch_limit);
+  const Schedule& schedule = made.schedule();
+  return {chosen.name,
+          {&chosen - kVariants.data(), schedule.splits, schedule.group_slots, schedule.statistics_groups,
+           schedule.step_blocks},
+          made.scratch_bytes(),
+          made.steps(),
+          steps_per_piece(made, machine)};
+}
+
+py::list kernels() {
+  py::list all;
+  for (const auto& [name, image, variant] : kVariants) {
+    all.append(py::dict("name"_a = name, "image"_a = image, "shared_bytes"_a = variant.shared_bytes(),
+                        "dim"_a = variant.format.dim, "precise"_a = variant.format.precise, "masked"_a = variant.masked,
+                        "bulk"_a = variant.bulk));
+  }
+  return all;
+}
+
+}  // namespace
+
+void bind_attention(py::module_& module) {
+  py::register_exception<Unsupported>(module, "Unsupported", PyExc_RuntimeError);
+  py::class_<DeviceInfo>(module, "Card")
+      .def(py::init([](int capability, int multiprocessors, int clock_khz, int shared_bytes) {
+             return DeviceInfo{
+                 "sm_" + std::to_string(capability), {}, capability, multiprocessors, clock_khz, shared_bytes};
+           }),
+           "capability"_a, "multiprocessors"_a, "clock_khz"_a, "shared_bytes"_a)
+      .def_readonly("name", &DeviceInfo::name)
+      .def_readonly("capability", &DeviceInfo::capability);
+  py::class_<Recipe>(module, "Recipe")
+      .def_readonly("kernel", &Recipe::kernel)
+      .def_readonly("arguments", &Recipe::arguments)
+      .def_readonly("scratch_bytes", &Recipe::scratch_bytes)
+      .def_readonly("steps", &Recipe::steps)
+      .def_readonly("steps_per_piece", &Recipe::steps_per_piece);
+
+  module.def("usable_card", usable_card);
+  module.def("plan", plan, "card"_a, "shape"_a, "mask"_a = std::array<std::int64_t, 3>{}, "causal"_a = false,
+             "precise"_a = false, "kernel"_a = "", "scratch_limit"_a = kDefaultScratchLimit, "preferred"_a = "",
+             "refused"_a = std::vector<std::string>{});
+  module.def("kernels", kernels);
+  module.def("register_operator", register_operator);
+  module.def("operator_error", operator_error);
+  module.def("is_fatal", [](int code) { return CudaError(code, "").fatal(); });
+}
+
+}  // namespace keel
