@@ -1,0 +1,184 @@
+// The few declarations needed from nvml.h are restated here, since the CUDA compiler packages leave that header out.
+#include "runtime/nvml.h"
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <stdexcept>
+
+#include "runtime/shared_library.h"
+
+namespace keel::nvml {
+namespace {
+
+using Json = nlohmann::json;
+using Handle = struct OpaqueDevice*;
+
+#ifdef _WIN32
+constexpr const char* kLibraryName = "nvml.dll";
+#else
+constexpr const char* kLibraryName = "libnvidia-ml.so.1";
+#endif
+
+enum Result { kSuccess = 0, kNoFunction = 13, kLost = 15, kResetRequired = 16, kNoGpu = 28, kUnknownError = 999 };
+constexpr int kGraphicsClock = 0;
+constexpr int kMemoryClock = 2;
+constexpr int kDieSensor = 0;
+constexpr unsigned kInstantPowerField = 186;
+
+struct Memory {
+  std::uint64_t total, free, used;
+};
+
+struct ClockOffset {
+  unsigned version;
+  int clock, performance_state, mhz, min_mhz, max_mhz;
+};
+
+struct FieldValue {
+  unsigned field, scope;
+  std::int64_t timestamp, latency;
+  int type, result;
+  unsigned value, padding;
+};
+
+class Library {
+ public:
+  Library() {
+    try {
+      library_.emplace(kLibraryName);
+    } catch (const std::runtime_error&) {
+      return;  // Without NVML every value is unknown.
+    }
+    if (call("nvmlInit_v2") != kSuccess) library_.reset();
+  }
+
+  template <typename... Args>
+  int call(const char* name, Args... args) const {
+    auto* function = library_ ? library_->symbol<int(Args...)>(name) : nullptr;
+    return function != nullptr ? function(args...) : kNoFunction;
+  }
+
+  // Handles are kept: looking one up fails once any card in the machine is lost.
+  Handle handle(const std::string& uuid) {
+    const std::scoped_lock lock(mutex_);
+    Handle& found = handles_[uuid];
+    if (found == nullptr && call("nvmlDeviceGetHandleByUUID", uuid.c_str(), &found) != kSuccess) found = nullptr;
+    return found;
+  }
+
+ private:
+  std::optional<SharedLibrary> library_;
+  std::mutex mutex_;
+  std::map<std::string, Handle> handles_;
+};
+
+Library& library() {
+  static auto* const instance = new Library;  // Never destroyed: the recorder's thread may use it during exit.
+  return *instance;
+}
+
+// A series of questions to one card, which remembers how they went.
+class Queries {
+ public:
+  explicit Queries(const std::string& uuid) : handle_(library().handle(uuid)) {}
+
+  template <typename... Args>
+  bool ask(const char* name, Args... args) {
+    const int result = handle_ != nullptr ? library().call(name, handle_, args...) : kNoFunction;
+    lost_ |= result == kLost || result == kResetRequired || result == kNoGpu;
+    failed_ |= result == kUnknownError;
+    return result == kSuccess;
+  }
+
+  template <typename T = unsigned, typename... Args>
+  Json number(const char* name, Args... args) {
+    T value{};
+    return ask(name, args..., &value) ? Json(value) : Json();
+  }
+
+  Json watts(const char* name) {
+    unsigned milliwatts = 0;
+    return ask(name, &milliwatts) ? Json(milliwatts / 1000.0) : Json();
+  }
+
+  Json clock_offset(int clock) {
+    ClockOffset offset{};
+    offset.version = sizeof(ClockOffset) | 1U << 24U;
+    offset.clock = clock;
+    return ask("nvmlDeviceGetClockOffsets", &offset) ? Json(offset.mhz) : Json();
+  }
+
+  // The usual figure is a one-second average, so it is only the second choice.
+  Json power() {
+    FieldValue instant{};
+    instant.field = kInstantPowerField;
+    const bool known = ask("nvmlDeviceGetFieldValues", 1, &instant) && instant.result == kSuccess;
+    return known ? Json(instant.value / 1000.0) : watts("nvmlDeviceGetPowerUsage");
+  }
+
+  [[nodiscard]] const char* state(bool answered) const {
+    if (lost_) return "lost";
+    if (answered) return "ok";
+    return failed_ ? "silent" : "unknown";
+  }
+
+ private:
+  Handle handle_;
+  bool lost_ = false;
+  bool failed_ = false;
+};
+
+}  // namespace
+
+std::string driver_version() {
+  std::array<char, 80> text{};
+  const int result = library().call("nvmlSystemGetDriverVersion", text.data(), static_cast<unsigned>(text.size()));
+  return result == kSuccess ? text.data() : "";
+}
+
+Json settings(const std::string& uuid) {
+  static constexpr std::array kDriverModels = {"WDDM", "TCC", "MCDM"};
+  Queries card(uuid);
+  unsigned lowest = 0;
+  unsigned highest = 0;
+  unsigned model = 0;
+  unsigned pending_model = 0;
+  const bool has_range = card.ask("nvmlDeviceGetPowerManagementLimitConstraints", &lowest, &highest);
+  const bool has_model = card.ask("nvmlDeviceGetDriverModel_v2", &model, &pending_model) ||
+                         card.ask("nvmlDeviceGetDriverModel", &model, &pending_model);
+  return {{"power_limit_w", card.watts("nvmlDeviceGetPowerManagementLimit")},
+          {"power_default_w", card.watts("nvmlDeviceGetPowerManagementDefaultLimit")},
+          {"power_min_w", has_range ? Json(lowest / 1000.0) : Json()},
+          {"power_max_w", has_range ? Json(highest / 1000.0) : Json()},
+          {"clock_max_mhz", card.number("nvmlDeviceGetMaxClockInfo", kGraphicsClock)},
+          {"memory_clock_max_mhz", card.number("nvmlDeviceGetMaxClockInfo", kMemoryClock)},
+          {"clock_offset_mhz", card.clock_offset(kGraphicsClock)},
+          {"memory_clock_offset_mhz", card.clock_offset(kMemoryClock)},
+          {"pcie_max_generation", card.number("nvmlDeviceGetMaxPcieLinkGeneration")},
+          {"pcie_max_width", card.number("nvmlDeviceGetMaxPcieLinkWidth")},
+          {"driver_model", has_model && model < kDriverModels.size() ? Json(kDriverModels.at(model)) : Json()}};
+}
+
+Json sample(const std::string& uuid) {
+  Queries card(uuid);
+  Memory memory{};
+  Json values = {{"power_w", card.power()},
+                 {"temperature_c", card.number("nvmlDeviceGetTemperature", kDieSensor)},
+                 {"clock_mhz", card.number("nvmlDeviceGetClockInfo", kGraphicsClock)},
+                 {"memory_clock_mhz", card.number("nvmlDeviceGetClockInfo", kMemoryClock)},
+                 {"memory_mib", card.ask("nvmlDeviceGetMemoryInfo", &memory) ? Json(memory.used >> 20U) : Json()},
+                 {"throttle", card.number<std::uint64_t>("nvmlDeviceGetCurrentClocksEventReasons")},
+                 {"pcie_generation", card.number("nvmlDeviceGetCurrPcieLinkGeneration")},
+                 {"pcie_width", card.number("nvmlDeviceGetCurrPcieLinkWidth")},
+                 {"pcie_replays", card.number("nvmlDeviceGetPcieReplayCounter")}};
+  // The driver can answer for memory from its own books; these three come from the card.
+  const bool answered =
+      values["power_w"].is_number() || values["temperature_c"].is_number() || values["clock_mhz"].is_number();
+  values["state"] = card.state(answered);
+  return values;
+}
+
+}  // namespace keel::nvml

@@ -1,0 +1,19 @@
+// What NVML says of a card, found by UUID. A value that the card does not report is null, never zero.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+
+namespace keel::nvml {
+
+// The display driver's version, such as "610.88", or empty.
+std::string driver_version();
+
+// What changes only when the user changes it: power limits, top clocks, offsets, the link's best and the driver model.
+nlohmann::json settings(const std::string& uuid);
+
+// Power, temperature, clocks, memory, throttling and the link now. "state" is one of:
+// "ok"; "lost"; "silent", when every query ends in an unknown error; "unknown", when NVML does not know the card.
+nlohmann::json sample(const std::string& uuid);
+
+}  // namespace keel::nvml

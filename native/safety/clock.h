@@ -1,0 +1,19 @@
+// Times are seconds since 1970. Adding a record's UTC offset gives the wall-clock time that logs show.
+#pragma once
+
+#include <string>
+
+namespace keel::safety {
+
+double now();
+
+// "2026-08-16 21:04:05.120"
+std::string format_time(double seconds);
+
+// A name that is unique and sorts by time: the UTC time, then `process_name()`.
+std::string new_id();
+
+// Random, and the same for the life of this process.
+const std::string& process_name();
+
+}  // namespace keel::safety

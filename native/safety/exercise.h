@@ -1,0 +1,45 @@
+// One attention problem with a known answer. It shares no arithmetic with the kernels or their CPU twins.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/plan.h"
+
+namespace keel::safety {
+
+struct Grade {
+  double error = 0;   // Relative L2.
+  std::string fault;  // Empty for a pass.
+};
+
+// The tensors lie in one block, with gaps between rows. Whatever is not an input is NaN, so a stray read shows.
+class Exercise {
+ public:
+  // `dtype` is a 16-bit type. A mask is boolean, and the same for every head and batch entry.
+  Exercise(const Problem& problem, DType dtype);
+
+  [[nodiscard]] const Problem& problem() const { return problem_; }
+  [[nodiscard]] std::span<const std::byte> block() const { return block_; }
+  // The call on a copy of the block at `base`, without its scratch.
+  [[nodiscard]] Call at(std::byte* base) const;
+  // Judges the block as a kernel left it.
+  [[nodiscard]] Grade grade(std::vector<std::byte> after) const;
+
+ private:
+  [[nodiscard]] bool visible(std::int64_t query, std::int64_t key) const;
+  void fill(const Call& call) const;
+  void solve(const Call& call, std::int64_t batch, std::int64_t head);
+
+  Problem problem_;
+  DType dtype_;
+  // In bytes from the block's start, which is Q's.
+  std::int64_t k_start_, v_start_, out_start_, lse_start_, mask_start_;
+  std::vector<std::byte> block_;
+  std::vector<double> expected_, expected_lse_;
+};
+
+}  // namespace keel::safety

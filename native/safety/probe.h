@@ -1,0 +1,29 @@
+// What is known of each device without creating a context on it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/driver.h"
+#include "safety/json.h"
+
+namespace keel::safety {
+
+struct Card {
+  int index = 0;
+  DeviceInfo info;
+  std::vector<std::string> kernels;  // Those of Keel's that it can run.
+  std::string unsupported;           // Why there are none.
+};
+
+// Each is judged alone: a card that is too old, or that does not answer, leaves the others usable.
+const std::vector<Card>& cards();
+
+// The card as CUDA describes it, with NVML's settings and a sample taken now.
+Json probe(const Card& card);
+Json probe_all();
+
+// The driver's versions, or why there is no driver.
+Json probe_driver();
+
+}  // namespace keel::safety

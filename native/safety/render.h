@@ -1,0 +1,69 @@
+// The evidence of one render while it runs: its marker, its flight record and a count of its attention calls.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "safety/incidents.h"
+#include "safety/json.h"
+#include "safety/record.h"
+
+namespace keel::safety {
+
+struct AttentionCall {
+  std::optional<int> device;  // None on the CPU.
+  std::string backend;
+  std::optional<std::string> kernel;  // The INT8 kernel that is about to launch, if one is.
+  std::vector<std::int64_t> shape;
+  std::uint64_t scratch_bytes = 0;
+  std::optional<std::string> fallback_reason;
+};
+
+// Another library's kernel goes by its backend's name.
+std::string whose(const AttentionCall& call);
+
+class Render {
+ public:
+  Render(Store& store, Json header);
+
+  void note(const std::string& type, const std::string& text, double time, std::optional<int> device = {});
+  void note_node(const std::string& label);
+  // The first INT8 launch on a device is on disk before this returns.
+  void note_call(AttentionCall call);
+  // Records a sample of each device, and returns those that are lost. `at` pins the samples to an event just noted.
+  std::vector<int> sample(std::optional<double> at = {});
+
+  // Sleeps until the next sample is due. Returns false, and closes the record, when there are to be no more.
+  bool await_sample();
+  // Clears the marker. After an error the samples go on briefly, since NVML may notice a loss later than CUDA.
+  void finish(bool failed);
+
+  Json header();
+  std::string node();
+  Json usage();
+  std::set<int> devices_used();
+
+ private:
+  std::mutex mutex_;
+  Json header_;
+  std::optional<Marker> marker_;
+  RecordWriter record_;
+  std::condition_variable finished_;
+  std::optional<double> stop_time_;
+
+  std::string node_;
+  AttentionCall last_call_;
+  std::uint64_t call_count_ = 0;
+  std::uint64_t peak_scratch_bytes_ = 0;
+  std::map<std::string, std::uint64_t> calls_, kernels_, fallbacks_;
+  std::set<int> devices_used_, devices_with_int8_;
+  std::map<int, int> silent_samples_;  // In a row, for each device that has answered.
+};
+
+}  // namespace keel::safety

@@ -1,0 +1,123 @@
+#include "safety/store.h"
+
+#include <spdlog/fmt/fmt.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+#include <sstream>
+#include <system_error>
+
+#include "safety/clock.h"
+#include "safety/platform.h"
+
+namespace keel::safety {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+std::string folder_of(const std::string& name) { return name.substr(0, name.find('/')); }
+
+}  // namespace
+
+std::string utf8(const fs::path& path) {
+  const std::u8string text = path.u8string();
+  return {text.begin(), text.end()};
+}
+
+bool from_newer_keel(const Json& value) { return number_of(value, "version") > kStateVersion; }
+
+fs::path Store::prepare(const std::string& name) const {
+  std::error_code ignored;  // Opening the file then fails, and says why.
+  fs::create_directories(path(name).parent_path(), ignored);
+  return path(name);
+}
+
+bool Store::exists(const std::string& name) const {
+  std::error_code ignored;
+  return fs::exists(path(name), ignored);
+}
+
+std::vector<std::string> Store::list(const std::string& folder, const std::string& extension) const {
+  std::vector<std::string> stems;
+  std::error_code error;
+  for (fs::directory_iterator file(path(folder), error), end; !error && file != end; file.increment(error)) {
+    const std::string stem = utf8(file->path().stem());
+    const bool ours = stem.find_first_not_of("0123456789abcdefGPU-_.") == std::string::npos;
+    if (ours && file->path().extension() == extension) stems.push_back(stem);
+  }
+  std::ranges::sort(stems);
+  return stems;
+}
+
+Json Store::parse(const std::string& name) const {
+  std::ostringstream text;
+  text << std::ifstream(path(name), std::ios::binary).rdbuf();
+  return Json::parse(text.str(), nullptr, false);
+}
+
+Json Store::read(const std::string& name) {
+  Json value = parse(name);
+  const bool usable = number_of(value, "version") == kStateVersion;
+  const char* trouble = from_newer_keel(value) ? "was written by a newer Keel" : "is damaged or unreadable";
+  const bool fine = usable || !exists(name);
+  set_problem(name, fine ? "" : fmt::format("{} {}, so it is ignored.", utf8(path(name)), trouble));
+  return usable ? value : Json();
+}
+
+bool Store::write(const std::string& name, Json value) {
+  if (from_newer_keel(parse(name))) return false;
+  value["version"] = kStateVersion;
+  const fs::path draft = prepare(name + "." + process_name());
+  try {
+    std::ofstream file(draft, std::ios::binary);
+    file << dump(value) << '\n';
+    file.close();
+    if (!file) throw std::system_error(errno, std::generic_category());
+    replace_durably(draft, path(name));
+  } catch (const std::system_error& error) {
+    cannot_write(name, error.code().message());
+    std::error_code ignored;
+    fs::remove(draft, ignored);
+    return false;
+  }
+  set_problem(name, "");
+  set_problem(folder_of(name), "");
+  return true;
+}
+
+bool Store::remove(const std::string& name) {
+  if (!exists(name)) return true;
+  if (from_newer_keel(parse(name))) return false;
+  std::error_code error;
+  fs::remove(path(name), error);
+  set_problem(name, error ? fmt::format("Keel cannot remove {}: {}.", utf8(path(name)), error.message()) : "");
+  return !error;
+}
+
+void Store::cannot_write(const std::string& name, const std::string& reason) {
+  set_problem(folder_of(name),
+              fmt::format("Keel cannot write to {}: {}. Renders go on, but self-test results and crashes may not be "
+                          "remembered. Free some space, or set KEEL_HOME to a writable folder.",
+                          utf8(path(folder_of(name))), reason));
+}
+
+void Store::set_problem(const std::string& subject, const std::string& text) {
+  const std::scoped_lock lock(mutex_);
+  if (text.empty()) {
+    problems_.erase(subject);
+  } else {
+    problems_[subject] = text;
+  }
+}
+
+std::vector<std::string> Store::problems() {
+  const std::scoped_lock lock(mutex_);
+  std::vector<std::string> texts;
+  texts.reserve(problems_.size());
+  for (const auto& [subject, text] : problems_) texts.push_back(text);
+  return texts;
+}
+
+}  // namespace keel::safety
