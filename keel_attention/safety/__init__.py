@@ -1,0 +1,28 @@
+"""Self-tests, crash memory, the flight recorder and the report. The decisions are made in native/safety."""
+
+from . import gate
+from .diagnostics import Report, flight, report, reset
+from .gate import note_foreign_int8, safe_mode_reason, unguarded
+from .prompts import begin_prompt, end_prompt, note_log, note_node, notices, usage
+from .self_tests import start_self_tests, wait_for_self_tests
+from .state import home
+
+__all__ = [
+    "Report",
+    "begin_prompt",
+    "end_prompt",
+    "flight",
+    "gate",
+    "home",
+    "note_foreign_int8",
+    "note_log",
+    "note_node",
+    "notices",
+    "report",
+    "reset",
+    "safe_mode_reason",
+    "start_self_tests",
+    "unguarded",
+    "usage",
+    "wait_for_self_tests",
+]

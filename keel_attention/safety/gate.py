@@ -1,0 +1,68 @@
+"""What stands between an attention call and an INT8 kernel."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from ..errors import DeviceFault
+from .self_tests import wait_for_self_tests
+from .state import monitor
+
+# Guard and Admission in native/safety/monitor.h.
+_NO_GUARD, _SELF_TEST_GUARD, _FULL_GUARD = range(3)
+_ALLOWED, _REFUSED, _NEEDS_TEST, _FAULTED = range(4)
+
+_guard = ContextVar("keel_guard", default=_FULL_GUARD)
+
+
+@contextmanager
+def unguarded(*, keep_self_test: bool = False) -> Iterator[None]:
+    """Runs kernels in spite of an incident and, unless `keep_self_test`, in spite of the self-test."""
+    token = _guard.set(_SELF_TEST_GUARD if keep_self_test else _NO_GUARD)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def refusal(device: int, kernel: str) -> str | None:
+    """Why `kernel` must not run on `device`, after its self-test if one is due. Raises DeviceFault after a fault."""
+    if (watch := monitor()) is None:
+        return "Keel's native module is missing" if kernel else None
+    admission, reason = watch.admit(device, kernel, _guard.get())
+    if admission == _NEEDS_TEST:
+        wait_for_self_tests(device, even_in_safe_mode=_guard.get() == _SELF_TEST_GUARD)
+        admission, reason = watch.admit(device, kernel, _guard.get())
+    if admission == _FAULTED:
+        raise DeviceFault(reason)
+    return None if admission == _ALLOWED else str(reason)
+
+
+def safe_mode_reason(device: int) -> str | None:
+    """Why nobody's INT8 kernel should run on `device`."""
+    return refusal(device, "")
+
+
+def note_call(
+    device: int | None,
+    backend: str,
+    kernel: str | None,
+    shape: tuple[int, ...],
+    scratch_bytes: int,
+    fallback_reason: str | None,
+) -> None:
+    """Call just before attention runs. `kernel` names the INT8 kernel, if there is one."""
+    if watch := monitor():
+        watch.note_call(device, backend, kernel, shape, scratch_bytes, fallback_reason)
+
+
+def note_foreign_int8(device: int | None, name: str, shape: tuple[int, ...]) -> None:
+    """Call just before another library's INT8 attention runs."""
+    note_call(device, name, name, shape, 0, None)
+
+
+def note_fault(device: int, code: int) -> str:
+    """Records a sticky CUDA error as an incident. Returns the request to restart."""
+    watch = monitor()
+    watch.note_fault(device, code)
+    return str(watch.admit(device, "", _NO_GUARD)[1])

@@ -1,0 +1,141 @@
+"""Runs the self-test in child processes, where a faulty kernel cannot take the caller's CUDA context with it."""
+
+import atexit
+import json
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO, Any
+
+from .. import native
+from .state import monitor, utf8
+
+RUN_LIMIT_SECONDS = 20.0  # For one kernel, once it is loaded.
+LOAD_LIMIT_SECONDS = 180.0  # For any other step. On a card newer than Keel, loading compiles the kernels.
+
+_ROOT = Path(__file__).resolve().parents[2]
+# A portable Python ignores PYTHONPATH and the working directory, so the child is told where the package is.
+_CHILD = (
+    "import sys; sys.path.insert(0, sys.argv[1]); from keel_attention import native; "
+    "native.load().safety.run_self_test(sys.argv[2], sys.argv[3:], lambda line: print(line, flush=True))"
+)
+# Ctrl-C in the console must not reach the child, where it would pass for a crash.
+if sys.platform == "win32":
+    _APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}
+else:
+    _APART = {"start_new_session": True}
+
+_one_child = threading.Lock()
+_starting = threading.Lock()
+_exiting = threading.Event()
+_threads: list[threading.Thread] = []
+
+
+class _Job(threading.Thread):
+    """Tests the kernels that are due on one device."""
+
+    def __init__(self, device: int, total: int, asked: bool) -> None:
+        super().__init__(name="keel-self-test", daemon=True)
+        self.device, self.total, self.asked = device, total, asked
+        self.done = 0
+
+    def run(self) -> None:
+        uuid = native.load().safety.device_uuids()[self.device]
+        with _one_child:
+            while not _exiting.is_set() and (kernels := monitor().due_for_test(self.device, self.asked)):
+                self.done = max(0, self.total - len(kernels))
+                reports: list[dict[str, Any]] = []
+                monitor().begin_self_test(self.device)
+                try:
+                    ending = self._run_child([uuid, *kernels], reports)
+                except OSError as error:
+                    ending = f"could not start ({error})"
+                monitor().end_self_test(self.device, json.dumps([] if _exiting.is_set() else reports), utf8(ending))
+
+    def _run_child(self, arguments: list[str], reports: list[dict[str, Any]]) -> str:
+        """Collects the child's reports. Returns how it ended, unless that was normally."""
+        child = subprocess.Popen(
+            [sys.executable, "-c", _CHILD, str(_ROOT), *arguments],
+            cwd=_ROOT,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            **_APART,
+        )
+        # A child that is stuck in the driver may outlive its killing, so nothing here blocks on it.
+        lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=_pump, args=(child.stdout, lines), daemon=True).start()
+        limit, heard, remark = LOAD_LIMIT_SECONDS, time.monotonic(), ""
+        while not _exiting.is_set() and time.monotonic() - heard < limit:
+            try:
+                line = lines.get(timeout=0.1).decode(errors="replace")
+            except queue.Empty:
+                continue
+            if line.startswith("{") and line.rstrip().endswith("}"):
+                reports.append(json.loads(line))
+                self.done += reports[-1]["state"] in ("passed", "failed")
+                limit = RUN_LIMIT_SECONDS if reports[-1]["state"] == "running" else LOAD_LIMIT_SECONDS
+                heard = time.monotonic()
+            elif line:
+                remark = f", {line.strip()[:200]}"
+            elif child.poll() is None:
+                lines.put(b"")
+                time.sleep(0.01)
+            else:
+                return f"crashed (exit code {child.returncode}{remark})" if child.returncode else ""
+        child.kill()
+        return f"hung for {limit:g} s"
+
+
+def _pump(stream: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
+    with stream:
+        for line in stream:
+            lines.put(line)
+    lines.put(b"")
+
+
+def _start(thread: threading.Thread) -> None:
+    _threads[:] = [*filter(threading.Thread.is_alive, _threads), thread]
+    thread.start()
+
+
+@atexit.register
+def _stop() -> None:
+    """A test that the exit cuts short leaves no verdict and no marker."""
+    _exiting.set()
+    for thread in list(_threads):
+        thread.join(5)
+
+
+def wait_for_self_tests(
+    device: int, progress: Callable[[int, int], None] | None = None, *, even_in_safe_mode: bool = False
+) -> None:
+    """Returns once no kernel on `device` is due for a test. `progress(done, total)` may raise; the test goes on."""
+    watch = monitor()
+    if watch is None or not (due := watch.due_for_test(device, even_in_safe_mode)):
+        return
+    with _starting:
+        job = next((job for job in _threads if isinstance(job, _Job) and job.device == device and job.is_alive()), None)
+        if job is None:
+            _start(job := _Job(device, len(due), even_in_safe_mode))
+    while job.is_alive():
+        if progress:
+            progress(job.done, job.total)
+        job.join(0.1)
+
+
+def start_self_tests(devices: Iterable[int] | None = None) -> None:
+    """Looks for crashes and tests `devices`, or all, in the background."""
+
+    def run() -> None:
+        if watch := monitor():
+            watch.refresh()
+            for device in range(len(native.load().safety.device_uuids())) if devices is None else devices:
+                wait_for_self_tests(device)
+
+    with _starting:
+        _start(threading.Thread(target=run, name="keel-start", daemon=True))
