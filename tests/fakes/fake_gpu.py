@@ -1,0 +1,100 @@
+"""A machine with fake NVIDIA cards, for processes that a test starts. The libraries come from -DKEEL_TESTS=ON."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+LIBRARIES = Path(os.environ.get("KEEL_FAKE_GPU_LIBRARIES") or ROOT / "build/fake_gpu")
+
+PRELUDE = f"""
+import json, os, pathlib, sys, time
+sys.path.insert(0, {str(ROOT)!a})
+from keel_attention import errors, safety
+from keel_attention.safety import gate, self_tests
+
+def make(condition, device=0):
+    pathlib.Path(os.environ["KEEL_FAKE_GPU"], f"{{condition}}-{{device}}").touch()
+
+def kernels(device=0):
+    return list(safety.report().data["devices"][device]["kernels"])
+
+def attend(device=0, kernel=None):
+    '''Does what the dispatcher does round a launch, and returns the backend.'''
+    kernel = kernel or kernels(device)[0]
+    reason = gate.refusal(device, kernel)
+    backend = "pytorch" if reason else "int8"
+    gate.note_call(device, backend, None if reason else kernel, (1, 56, 29970, 128), 1_000_000, reason)
+    return backend
+
+def say(value):
+    print(json.dumps(value), flush=True)
+"""
+
+
+def card(name="NVIDIA GeForce RTX 5060 Ti", capability=120, faults=None):
+    """`faults` maps a kernel's name, or "*", to wrong, nan, overrun, crash, hang, missing, 700 or lose."""
+    return {"name": name, "capability": capability, "faults": faults or {}}
+
+
+class FakeGpu:
+    def __init__(self, folder):
+        if not LIBRARIES.is_dir():
+            pytest.skip("the fake driver is not built: configure with -DKEEL_TESTS=ON")
+        self.folder = folder
+        self.home = folder / "état de Keel 状态"
+        search = "PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH"
+        path = os.pathsep.join(filter(None, [str(LIBRARIES), os.environ.get(search)]))
+        self.env = os.environ | {"KEEL_FAKE_GPU": str(folder), "KEEL_HOME": str(self.home), search: path}
+        self.env["PYTHONIOENCODING"] = "utf-8"
+        self.fit(card())
+
+    def fit(self, *cards, driver="610.88", cuda=13030, init_error=0):
+        machine = {"cards": cards, "driver": driver, "cuda": cuda, "init_error": init_error}
+        (self.folder / "gpu.json").write_text(json.dumps(machine), encoding="utf-8")
+
+    def make(self, condition, device=0, on=True):
+        """lost; silent (NVML's unknown error); mute (NVML reports nothing); full; busy; dying (ends its user)."""
+        path = self.folder / f"{condition}-{device}"
+        path.touch() if on else path.unlink(missing_ok=True)
+
+    def reboot(self):
+        self.make("lost", on=False)
+        for path in self.home.glob("markers/*.json"):
+            path.write_text(json.dumps(json.loads(path.read_bytes()) | {"boot": "the boot before"}), encoding="utf-8")
+
+    def launches(self):
+        """The kernels that any process launched since this was last asked."""
+        log = self.folder / "launches.txt"
+        names = set(log.read_text(encoding="utf-8").split()) if log.exists() else set()
+        log.unlink(missing_ok=True)
+        return names
+
+    def start(self, script):
+        """Runs `script` after PRELUDE. It can `say` values, and wait for the test with `input()`."""
+        command = [sys.executable, "-c", PRELUDE + textwrap.dedent(script)]
+        return subprocess.Popen(command, env=self.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8")
+
+    def run(self, script):
+        """The values that `script` says."""
+        process = self.start(script)
+        output, _ = process.communicate(timeout=300)
+        assert process.returncode == 0
+        return [json.loads(line) for line in output.splitlines()]
+
+    def cli(self, *arguments):
+        command = [sys.executable, str(ROOT / "keel.py"), *map(str, arguments)]
+        return subprocess.run(
+            command, env=self.env, input="", capture_output=True, encoding="utf-8", errors="replace", timeout=300
+        )
+
+    def json(self, *arguments):
+        return json.loads(self.cli(*arguments, "--json").stdout)
+
+    def device(self, index=0):
+        return self.json("report")["devices"][index]

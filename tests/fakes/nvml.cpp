@@ -1,0 +1,68 @@
+// An NVML for the cards of the fake driver. Like a GeForce, they leave some questions unanswered.
+#include <cstdint>
+#include <cstring>
+
+#include "scenario.h"
+
+namespace {
+
+using Handle = std::intptr_t;  // The CUDA index plus one.
+
+int answer(Handle handle, unsigned* result, unsigned value) {
+  const int device = static_cast<int>(handle - 1);
+  if (keel::fake::is("lost", device)) return 15;
+  if (keel::fake::is("silent", device)) return 999;
+  if (keel::fake::is("mute", device)) return 3;
+  *result = value;
+  return 0;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+
+int nvmlInit_v2() { return 0; }
+
+int nvmlSystemGetDriverVersion(char* text, unsigned size) {
+  std::strncpy(text, keel::fake::machine().at("driver").get<std::string>().c_str(), size - 1);
+  return 0;
+}
+
+int nvmlDeviceGetHandleByUUID(const char* uuid, Handle* handle) {
+  const std::string start = "GPU-abababab-abab-abab-abab-ababababab";
+  if (!std::string(uuid).starts_with(start)) return 6;
+  *handle = std::stoi(uuid + start.size()) + 1;
+  return keel::fake::is("lost", static_cast<int>(*handle - 1)) ? 15 : 0;
+}
+
+int nvmlDeviceGetPowerUsage(Handle card, unsigned* milliwatts) { return answer(card, milliwatts, 140'000); }
+int nvmlDeviceGetPowerManagementLimit(Handle card, unsigned* milliwatts) { return answer(card, milliwatts, 180'000); }
+int nvmlDeviceGetPowerManagementDefaultLimit(Handle card, unsigned* limit) { return answer(card, limit, 180'000); }
+int nvmlDeviceGetTemperature(Handle card, int /*sensor*/, unsigned* celsius) { return answer(card, celsius, 79); }
+int nvmlDeviceGetClockInfo(Handle card, int /*clock*/, unsigned* mhz) { return answer(card, mhz, 2700); }
+int nvmlDeviceGetCurrPcieLinkGeneration(Handle card, unsigned* generation) { return answer(card, generation, 5); }
+int nvmlDeviceGetPcieReplayCounter(Handle /*card*/, unsigned* /*count*/) { return 3; }
+
+int nvmlDeviceGetPowerManagementLimitConstraints(Handle card, unsigned* lowest, unsigned* highest) {
+  answer(card, lowest, 150'000);
+  return answer(card, highest, 198'000);
+}
+
+int nvmlDeviceGetDriverModel(Handle card, unsigned* model, unsigned* /*pending*/) { return answer(card, model, 0); }
+
+int nvmlDeviceGetCurrentClocksEventReasons(Handle card, std::uint64_t* reasons) {
+  unsigned power_cap = 0;
+  const int result = answer(card, &power_cap, 4);
+  *reasons = power_cap;
+  return result;
+}
+
+int nvmlDeviceGetMemoryInfo(Handle card, std::uint64_t* total_free_used) {
+  unsigned gibibytes = 0;
+  const int result = answer(card, &gibibytes, 9);
+  total_free_used[2] = std::uint64_t{gibibytes} << 30U;
+  return result;
+}
+}
+// NOLINTEND(readability-identifier-naming)
