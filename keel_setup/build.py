@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from .project import BUILD, ROOT, SetupError, Unavailable, pip_install, run
+from .project import BUILD, MODULE, ROOT, SetupError, Unavailable, pip_install, run
 
 BUILD_TOOLS = ("cmake>=3.25", "ninja", "pybind11>=3")
 HEADER_PACKAGES = ("libspdlog-dev", "nlohmann-json3-dev")
@@ -82,4 +82,5 @@ def build(with_tests: bool) -> None:
             "CMake lacks something, named above. The headers of spdlog and nlohmann/json come from "
             f"`sudo apt-get install {' '.join(HEADER_PACKAGES)}`, or from conda-forge or vcpkg."
         ) from error
+    MODULE.unlink(missing_ok=True)  # A damaged one may look up to date.
     cmake("--build", BUILD)

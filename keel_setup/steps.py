@@ -8,12 +8,17 @@ from pathlib import Path
 
 from .build import build, tools
 from .download import download
-from .project import MODULE, ROOT, SetupError, Unavailable, is_stale, pip_install, run, setting
+from .project import MODULE, ROOT, SetupError, Unavailable, pip_install, run, setting
 
 VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 DISASSEMBLER = ("nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
-FIRST_RUN = "import sys; sys.path.insert(0, sys.argv[1]); from keel_attention import bench; bench.first_run()"
+
+
+def in_package(module: str, function: str) -> list[str]:
+    """The command that calls a function of keel_attention in a new process, which a damaged binary cannot hurt."""
+    code = f"import sys; sys.path.insert(0, sys.argv[1]); from keel_attention.{module} import {function}; {function}()"
+    return [sys.executable, "-c", code, str(ROOT)]
 
 
 def rerun_in_venv() -> int:
@@ -29,7 +34,7 @@ def add_missing(**package_of_module: str) -> None:
 
 
 def provide_module() -> None:
-    if MODULE.is_file() and not is_stale():
+    if subprocess.call(in_package("native", "load"), stderr=subprocess.DEVNULL) == 0:
         print(f"{MODULE.name} is up to date.")
         return
     try:
@@ -64,8 +69,8 @@ def install(test_arguments: list[str] | None) -> int:
             provide_module()
         else:
             build(with_tests=True)
-        run(sys.executable, "-c", FIRST_RUN, ROOT)
+        run(*in_package("bench", "first_run"))
         return 0 if test_arguments is None else run_tests(test_arguments)
-    except (SetupError, Unavailable) as error:
+    except (OSError, SetupError, Unavailable) as error:
         print(error)
-        return int(isinstance(error, SetupError) or test_arguments is not None)
+        return int(not isinstance(error, Unavailable) or test_arguments is not None)

@@ -74,6 +74,7 @@ def build_module(target: Target, output: Path, images: Path | None) -> Path:
     configure(
         WORK / target.platform,
         CMAKE_PREFIX_PATH=toolchain,
+        CMAKE_CXX_FLAGS="-Wno-dangling-reference",  # GCC 14 says so of any lookup by a temporary key
         KEEL_TORCH_INCLUDE=tools("release/torch", *TORCH_HEADERS) / "torch/include",
         KEEL_IMAGES=images or "",
         KEEL_MODULE_DIR=output,
