@@ -4,9 +4,10 @@ import json
 import math
 import platform
 import re
+import runpy
 import sys
 from dataclasses import dataclass
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,10 @@ def _redact(value: Any) -> Any:
 
 def _versions() -> dict[str, str]:
     found = {"Keel": __version__, "Python": platform.python_version(), "system": platform.platform()}
-    if torch := sys.modules.get("torch"):
-        return found | {"torch": str(torch.__version__), "CUDA runtime": torch.version.cuda or "none"}
-    # Importing torch would take seconds.
-    return found | {"torch": next((each.version for each in metadata.distributions(name="torch")), "not installed")}
+    if not (torch := find_spec("torch")) or not torch.origin:
+        return found | {"torch": "not installed"}
+    build = runpy.run_path(str(Path(torch.origin).with_name("version.py")))  # Importing torch would take seconds.
+    return found | {"torch": build["__version__"], "CUDA runtime": build["cuda"] or "none"}
 
 
 def report(versions: dict[str, str] | None = None, comparison: list[dict[str, Any]] | None = None) -> Report:

@@ -51,11 +51,6 @@ struct Api {
   KEEL_ENTRY(get_function, cuModuleGetFunction);
   KEEL_ENTRY(set_attribute, cuFuncSetAttribute);
   KEEL_ENTRY(launch, cuLaunchKernel);
-  KEEL_ENTRY(capturing, cuStreamIsCapturing);
-  KEEL_ENTRY(create_event, cuEventCreate);
-  KEEL_ENTRY(record_event, cuEventRecord);
-  KEEL_ENTRY(wait_event, cuEventSynchronize);
-  KEEL_ENTRY(destroy_event, cuEventDestroy);
   KEEL_ENTRY(allocate, cuMemAlloc);
   KEEL_ENTRY(deallocate, cuMemFree);
   KEEL_ENTRY(upload, cuMemcpyHtoD);
@@ -148,24 +143,6 @@ class CudaDriver final : public Driver {
     check(api_->launch(reinterpret_cast<CUfunction>(function), shape.blocks, 1, 1, shape.threads, 1, 1,
                        shape.shared_bytes, reinterpret_cast<CUstream>(stream), &argument, nullptr));
   }
-
-  bool capturing(Stream stream) override {
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    check(api_->capturing(reinterpret_cast<CUstream>(stream), &status));
-    return status != CU_STREAM_CAPTURE_STATUS_NONE;
-  }
-
-  Event record(Stream stream) override {
-    CUevent event = nullptr;
-    check(api_->create_event(&event, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING));
-    const CUresult result = api_->record_event(event, reinterpret_cast<CUstream>(stream));
-    if (result != CUDA_SUCCESS) api_->destroy_event(event);
-    check(result);
-    return reinterpret_cast<Event>(event);
-  }
-
-  void wait(Event event) override { check(api_->wait_event(reinterpret_cast<CUevent>(event))); }
-  void release(Event event) noexcept override { api_->destroy_event(reinterpret_cast<CUevent>(event)); }
 
   void* allocate(std::size_t bytes) override {
     CUdeviceptr memory = 0;

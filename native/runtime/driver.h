@@ -1,4 +1,4 @@
-// The one interface to the CUDA driver. Tests put a fake behind it.
+// The one interface to the CUDA driver.
 #pragma once
 
 #include <cstddef>
@@ -13,7 +13,6 @@ namespace keel {
 using Module = struct OpaqueModule*;
 using Function = struct OpaqueFunction*;
 using Stream = struct OpaqueStream*;
-using Event = struct OpaqueEvent*;
 
 // A failed driver call. `code` is its CUresult.
 class CudaError : public std::runtime_error {
@@ -71,12 +70,6 @@ class Driver {
   virtual Function load_function(Module module, const std::string& name, std::uint32_t shared_bytes) = 0;
   // Every kernel takes one struct by value.
   virtual void launch(Function function, LaunchShape shape, Stream stream, std::span<const std::byte> params) = 0;
-
-  virtual bool capturing(Stream stream) = 0;
-  // Creates an event, which a waiting thread sleeps on, and records it. `release` destroys it.
-  virtual Event record(Stream stream) = 0;
-  virtual void wait(Event event) = 0;
-  virtual void release(Event event) noexcept = 0;
 
   // For work without torch. The copies are synchronous, on the default stream.
   virtual void* allocate(std::size_t bytes) = 0;

@@ -102,9 +102,8 @@ Json describe_failure(const Files& files, const Failure& failure) {
   const std::string noticed = when(failure.gone ? failure.gone : failure.sign.time());
   std::string text = "These files show no lost GPU and no fatal CUDA error." + alive;
   if (failure.kind == "lost") {
-    text = failure.sign.moment->kind == "lost"
-               ? fmt::format("The card was lost, as first noticed {}.{}", noticed, alive)
-               : "The process died, and the card was found lost afterwards." + alive;
+    text = failure.sign.moment->kind == "lost" ? fmt::format("The card was lost: it was gone {}.{}", noticed, alive)
+                                               : "The process died, and the card was found lost afterwards." + alive;
   } else if (failure.kind == "probably_lost") {
     text =
         fmt::format("The card was probably lost: CUDA error 999, which a lost card gives, came {}.{}", noticed, alive);

@@ -57,7 +57,7 @@ std::int64_t bytes_for(const Shape& shape, std::int64_t heads, std::int64_t rows
 
 }  // namespace
 
-Exercise::Exercise(const Problem& problem, DType dtype)
+Exercise::Exercise(const Problem& problem, DType dtype, bool spikes)
     : problem_(problem),
       dtype_(dtype),
       k_start_(bytes_for(problem.shape, problem.shape.heads, problem.shape.queries)),
@@ -67,7 +67,7 @@ Exercise::Exercise(const Problem& problem, DType dtype)
       mask_start_(lse_start_ + k_start_),
       block_(static_cast<std::size_t>(mask_start_ + problem.mask.queries * problem.shape.keys), kPoison) {
   const Call call = at(block_.data());
-  fill(call);
+  fill(call, spikes);
   for (std::int64_t batch = 0; batch < problem.shape.batch; ++batch) {
     for (std::int64_t head = 0; head < problem.shape.heads; ++head) solve(call, batch, head);
   }
@@ -101,9 +101,9 @@ bool Exercise::visible(std::int64_t query, std::int64_t key) const {
   return key >= 256 && (key + query % problem_.mask.queries) % 3 != 0;
 }
 
-// Keys share an offset, a few channels are large in K and small in Q, one value row is large, and every seventh query
-// looks for the last key, so that a lost tail shows.
-void Exercise::fill(const Call& call) const {
+// Keys share an offset, a few channels are large in K and small in Q, and every seventh query looks for the last key,
+// so that a lost tail shows.
+void Exercise::fill(const Call& call, bool spikes) const {
   const Shape& shape = problem_.shape;
   std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): every run must set the same problem.
   const auto noise = [&] { return (static_cast<double>(random() % 2001) - 1000) / 577; };  // Of variance 1.
@@ -119,9 +119,9 @@ void Exercise::fill(const Call& call) const {
       const double offset = 3 * noise();
       for (std::int64_t i = 0; i < shape.kv_heads * shape.keys; ++i) {
         const std::int64_t key = i / shape.kv_heads;
-        const double value = key == shape.keys - 1 ? pattern(c) : noise();
+        const double value = key == shape.keys - 1 ? pattern(c) : noise() * (spikes && key == 70 ? 3 : 1);
         put(call.k, call.k.row(batch, i % shape.kv_heads, key), c, (value + offset) * gain(c));
-        put(call.v, call.v.row(batch, i % shape.kv_heads, key), c, noise() * (key == 40 ? 4 : 1));
+        put(call.v, call.v.row(batch, i % shape.kv_heads, key), c, noise() * (spikes && key == 40 ? 40 : 1));
       }
     }
   }

@@ -20,7 +20,8 @@ struct Grade {
 class Exercise {
  public:
   // `dtype` is a 16-bit type. A mask is boolean, and the same for every head and batch entry.
-  Exercise(const Problem& problem, DType dtype);
+  // `spikes` makes one key and one value far larger than the rest, which tests their scales but hides smaller faults.
+  Exercise(const Problem& problem, DType dtype, bool spikes = false);
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] std::span<const std::byte> block() const { return block_; }
@@ -31,7 +32,7 @@ class Exercise {
 
  private:
   [[nodiscard]] bool visible(std::int64_t query, std::int64_t key) const;
-  void fill(const Call& call) const;
+  void fill(const Call& call, bool spikes) const;
   void solve(const Call& call, std::int64_t batch, std::int64_t head);
 
   Problem problem_;

@@ -20,12 +20,12 @@ struct Trial {
 };
 
 // No length fills a tile. The first trial goes round the ring of tiles and past one block of queries, in one pass, as
-// a render does. The second has unaligned rows, and splits the keys.
+// a render does. The second has unaligned rows and spikes, and splits the keys.
 std::vector<Trial> make_trials(std::int64_t dim, bool masked) {
   const auto mask = [&](std::int64_t queries) { return masked ? MaskShape{1, 1, queries} : MaskShape{}; };
   std::vector<Trial> trials;
   trials.push_back({Exercise({{1, 2, 1, 203, 709, dim}, mask(203), false}, DType::kBFloat16), {1, 1, 1, 64}});
-  trials.push_back({Exercise({{2, 1, 1, 45, 333, dim - 3}, mask(1), false}, DType::kFloat16), {2, 2, 1, 64}});
+  trials.push_back({Exercise({{2, 1, 1, 45, 333, dim - 3}, mask(1), false}, DType::kFloat16, true), {2, 2, 1, 64}});
   if (masked) trials.push_back({Exercise({{1, 1, 1, 211, 211, dim}, {}, true}, DType::kBFloat16), {1, 1, 1, 64}});
   return trials;
 }

@@ -139,16 +139,6 @@ CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsig
   return CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* capturing) {
-  *capturing = CU_STREAM_CAPTURE_STATUS_NONE;
-  return status();
-}
-
-CUresult cuEventCreate(CUevent*, unsigned) { return status(); }
-CUresult cuEventRecord(CUevent, CUstream) { return status(); }
-CUresult cuEventSynchronize(CUevent) { return status(); }
-CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
-
 CUresult cuMemAlloc(CUdeviceptr* memory, size_t bytes) {
   if (is("full", current.back())) return CUDA_ERROR_OUT_OF_MEMORY;
   if (status() != CUDA_SUCCESS) return status();
