@@ -8,6 +8,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import sysconfig
 
 import pytest
 from fake_gpu import ROOT
@@ -78,10 +79,8 @@ def sabotage(module):
 
 
 def test_wrong_kernels_are_refused_and_the_callers_context_survives(tmp_path):
-    from keel_attention.freshness import MODULE
-
     shutil.copytree(ROOT / "keel_attention", tmp_path / "keel_attention")
-    sabotage(tmp_path / "keel_attention" / MODULE.name)
+    sabotage(tmp_path / "keel_attention" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}")
     refusal, fell_back_correctly, kernels = json.loads(python(tmp_path, "-c", USE_THEM, tmp_path))
     failed = {name: each["reason"] for name, each in kernels.items() if each["state"] != "passed"}
     print(failed)

@@ -137,3 +137,20 @@ def test_safe_mode_off_runs_a_refused_kernel_and_warns(gpu, kernels):
     """)
     assert (guarded, forced) == ("pytorch", "int8")
     assert "safe_mode is off" in warning and "failed its self-test" in fallback
+
+
+def test_the_dispatcher_passes_over_a_refused_kernel_and_then_gives_the_reason(gpu):
+    pytest.importorskip("torch")
+    forget(gpu, "portable_64", "portable_64_precise")
+    gpu.fit(card(faults={"portable_64": "wrong", "portable_64_precise": "700"}))
+    chosen, reason = gpu.run("""
+        from keel_attention import int8
+        def plan(precise):
+            return int8._admitted_plan((0, (1, 2, 2, 4096, 4096, 64), (0, 0, 0), False, precise), None, 1 << 27)
+        say(plan(False).kernel)
+        try:
+            plan(True)
+        except errors.Unsupported as refusal:
+            say(str(refusal))
+    """)
+    assert chosen == "portable_64_masked" and "portable_64_precise failed its self-test" in reason

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from fake_gpu import ROOT
 
 SMALL = ("--device", "cpu", "--rows", 200, "--heads", 2, "--seconds", 0.2)
 
@@ -29,6 +30,7 @@ def test_a_soak_checks_records_and_shows_progress(gpu):
 @pytest.mark.parametrize(("bad_call", "failure"), [(1, "off by"), (3, "call 3 gave another result")])
 def test_a_soak_notices_a_wrong_result(bad_call, failure, monkeypatch):
     torch = pytest.importorskip("torch")
+    monkeypatch.syspath_prepend(ROOT)
     from keel_attention.safety import soak
 
     calls = []
