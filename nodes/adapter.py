@@ -1,0 +1,47 @@
+"""Keel's attention in the calling convention of ComfyUI's attention functions."""
+
+from typing import Any
+
+import comfy.model_management
+import torch
+
+import keel_attention
+
+
+def needs_exact_scores(attn_precision: torch.dtype | None, options: dict[str, Any]) -> bool:
+    """Whether the model asked that this call should not be quantised."""
+    return attn_precision == torch.float32 or options.get("low_precision_attention") is False
+
+
+def split_heads(q: torch.Tensor, others: tuple[torch.Tensor, ...], heads: int) -> list[torch.Tensor]:
+    """View [batch, rows, heads * dim] tensors as [batch, heads, rows, dim]. The others may have fewer heads than q."""
+    dim = q.shape[-1] // heads
+    return [tensor.unflatten(-1, (-1, dim)).transpose(1, 2) for tensor in (q, *others)]
+
+
+def attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    heads: int,
+    mask: torch.Tensor | None = None,
+    attn_precision: torch.dtype | None = None,
+    skip_reshape: bool = False,
+    skip_output_reshape: bool = False,
+    *,
+    keel_backend: str = "auto",
+    **options: Any,
+) -> torch.Tensor:
+    """Run one of ComfyUI's attention calls. A call that the backend cannot take goes to PyTorch, with a log line."""
+    if not skip_reshape:
+        q, k, v = split_heads(q, (k, v), heads)
+    if k.shape[0] == 1 < q.shape[0]:
+        k, v = (tensor.expand(q.shape[0], -1, -1, -1) for tensor in (k, v))
+    if mask is not None and mask.ndim == 3:
+        mask = mask.unsqueeze(1)  # ComfyUI's first axis is the batch, where broadcasting would make it the heads.
+    backend = "pytorch" if needs_exact_scores(attn_precision, options) else keel_backend
+    with keel_attention.cancellable(comfy.model_management.throw_exception_if_processing_interrupted):
+        output: torch.Tensor = keel_attention.attend(
+            q, k, v, backend=backend, scale=options.get("scale"), attn_mask=mask
+        )
+    return output if skip_output_reshape else output.transpose(1, 2).flatten(2)

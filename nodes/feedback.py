@@ -1,0 +1,88 @@
+"""What the user sees while a prompt runs: text on a node, and progress bars."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import comfy.model_management
+import comfy.utils
+import torch
+
+from keel_attention import errors, native, safety
+
+STATUS_EVENT = "keel.status"  # web/keel.js draws it.
+SAFE_MODE_OFF = "safe_mode is off: the chosen backend runs even if it failed its self-test or crashed this card before."
+
+
+def show(node_id: str | None, paragraphs: Iterable[str]) -> None:
+    """Replace the text on a node. Outside a graph there is no node, and no server to import."""
+    if node_id is None:
+        return
+    from server import PromptServer
+
+    server = PromptServer.instance
+    server.send_sync(STATUS_EVENT, {"node": node_id, "text": "\n\n".join(paragraphs)}, server.client_id)
+
+
+def progress_bar() -> Callable[[float, float], None]:
+    """A `progress(done, total)` for the running node, which raises on Cancel."""
+    bar = comfy.utils.ProgressBar(1)
+
+    def progress(done: float, total: float) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(done, total)
+
+    return progress
+
+
+def wait_for_self_tests(device: torch.device) -> None:
+    if device.type == "cuda":
+        safety.wait_for_self_tests(device.index, progress_bar())
+
+
+def repair_advice() -> str | None:
+    """What to do about a missing or damaged native module, if that is the case."""
+    try:
+        native.load()
+    except errors.NativeUnavailable as error:
+        return f"PyTorch attention runs in place of Keel's kernels. {error}"
+    return None
+
+
+def notices() -> list[str]:
+    advice = repair_advice()
+    return [advice] if advice else safety.notices()
+
+
+def calls_since(earlier: dict[str, Any]) -> list[str]:
+    """What attention has really run on since `earlier`, which came from `safety.usage()`."""
+    now = safety.usage()
+    calls, kernels = (Counter(now[key]) - Counter(earlier[key]) for key in ("calls", "kernels"))
+    backends = ", ".join(f"{count:,} on {backend}" for backend, count in calls.items())
+    text = f"Attention calls: {backends}." + (f" Kernels: {', '.join(kernels)}." if kernels else "")
+    return [text] if calls else []
+
+
+class SamplingStatus:
+    """Wraps every sampling run of a patched model, so it also speaks when the node itself is cached."""
+
+    def __init__(self, node_id: str | None, device_under_test: torch.device | None) -> None:
+        self._node_id = node_id
+        self._device_under_test = device_under_test
+        self._warnings: list[str] = []
+
+    def warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.append(text)
+            logging.getLogger("keel").warning("Keel: %s", text)
+
+    def sample(self, sampler: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._device_under_test is not None:
+            wait_for_self_tests(self._device_under_test)
+        show(self._node_id, [*self._warnings, *notices()])
+        earlier = safety.usage()
+        try:
+            return sampler(*arguments, **options)
+        finally:
+            show(self._node_id, [*self._warnings, *notices(), *calls_since(earlier)])

@@ -1,0 +1,70 @@
+"""The node that chooses a model's attention backend."""
+
+from typing import Any
+
+from comfy.patcher_extension import WrappersMP
+
+from . import choices, feedback
+from .exact import ExactParts, parse_blocks
+from .override import Override
+
+_WRAPPER_KEY = "keel"
+
+
+class ModelAttentionBackend:
+    DESCRIPTION = "Runs this model's attention on Keel's INT8 kernels, or on one of ComfyUI's backends to compare."
+    CATEGORY = "model/patch"
+    FUNCTION = "patch"
+    RETURN_TYPES = ("MODEL",)
+    OUTPUT_TOOLTIPS = ("A copy of the model that uses the chosen attention. Other models are left alone.",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        steps = "The share of the sampling steps, from the first, to keep on exact attention. 0.25 keeps 2 of 8."
+        blocks = "Blocks to keep on exact attention, counted from 0. For example: 0, 47-49"
+        return {
+            "required": {"model": ("MODEL", {"tooltip": "The diffusion model, after any LoRAs."}), **choices.widgets()},
+            "optional": {
+                "exact_first_steps": (
+                    "FLOAT",
+                    {"default": 0.0, "min": 0.0, "max": 1.0, "step": 0.01, "tooltip": steps},
+                ),
+                "exact_blocks": ("STRING", {"default": "", "tooltip": blocks}),
+            },
+            "hidden": {"node_id": "UNIQUE_ID"},
+        }
+
+    @classmethod
+    def VALIDATE_INPUTS(cls, exact_blocks: str | None = None) -> bool | str:
+        """Refuses a mistyped block list when it is queued, before any model loads."""
+        try:
+            parse_blocks(exact_blocks or "")
+        except ValueError as error:
+            return str(error)
+        return True
+
+    def patch(
+        self,
+        model: Any,
+        attention: str = choices.DEFAULT,
+        safe_mode: bool = True,
+        exact_first_steps: float = 0.0,
+        exact_blocks: str = "",
+        node_id: str | None = None,
+    ) -> tuple[Any]:
+        choice = choices.choose(attention)
+        status = feedback.SamplingStatus(node_id, model.load_device if safe_mode and choice.is_keel else None)
+        exact = ExactParts(exact_first_steps, exact_blocks, status.warn)
+        if not choice.available:
+            status.warn(f"{choice.label} is not available in this ComfyUI, so {choices.PYTORCH.label} runs instead.")
+            choice = choices.PYTORCH
+        if choice.quantises and not safe_mode:
+            status.warn(feedback.SAFE_MODE_OFF)
+
+        patched = model.clone()
+        patched.set_model_optimized_attention(Override(choice, safe_mode, exact))
+        patched.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER_KEY)
+        patched.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, _WRAPPER_KEY, status.sample)
+        if choice.quantises:
+            exact.number_blocks(patched)
+        return (patched,)
