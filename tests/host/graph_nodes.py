@@ -1,0 +1,53 @@
+"""Nodes that let a real ComfyUI sample H3 without its weights. ComfyUI loads this file as a plugin."""
+
+import logging
+import runpy
+from pathlib import Path
+
+import execution
+from aiohttp import web
+from server import PromptServer
+
+h3_step = runpy.run_path(str(Path(__file__).resolve().parents[2] / "benchmarks" / "h3_step.py"))
+
+
+def define(function, inputs, outputs):
+    attributes = {"FUNCTION": "run", "RETURN_TYPES": outputs, "OUTPUT_NODE": not outputs, "run": staticmethod(function)}
+    return type(function.__name__, (), attributes | {"INPUT_TYPES": staticmethod(lambda: {"required": inputs})})
+
+
+def load():
+    return (h3_step["random_h3"](2, h3_step["TINY"]),)
+
+
+def encode(model, log):
+    for line in log.splitlines():
+        if line.startswith("raise "):
+            raise RuntimeError(line.removeprefix("raise "))
+        logging.error(line)
+    return (h3_step["random_conditioning"](model, 16),)
+
+
+def values(latent):
+    return {"ui": {"values": latent["samples"].unbind()[0].flatten().tolist()}}
+
+
+def flight_events(after):
+    from keel_attention import safety
+
+    return {"ui": {"events": safety.flight()["events"]}}
+
+
+@PromptServer.instance.routes.post("/test/validate")
+async def validate(request):
+    """ComfyUI's own check of a prompt, without running it."""
+    valid, _error, _outputs, node_errors = await execution.validate_prompt("test", await request.json(), None)
+    return web.json_response({"valid": valid, "node_errors": node_errors})
+
+
+NODE_CLASS_MAPPINGS = {
+    "TinyH3": define(load, {}, ("MODEL",)),
+    "TinyTextEncoder": define(encode, {"model": ("MODEL",), "log": ("STRING",)}, ("CONDITIONING",)),
+    "VideoLatentValues": define(values, {"latent": ("LATENT",)}, ()),
+    "FlightEvents": define(flight_events, {"after": ("LATENT",)}, ()),
+}

@@ -1,0 +1,86 @@
+"""Plays ComfyUI's part round the plugin, on the stand-in or on the real ComfyUI that COMFYUI_PATH names."""
+
+import asyncio
+import importlib
+import importlib.util
+import os
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from comfy_server import ROOT
+
+
+def load_host():
+    sys.path.insert(0, os.environ.get("COMFYUI_PATH") or str(Path(__file__).with_name("stand_in")))
+    importlib.import_module("comfy.cli_args").args.cpu = True
+    for module in ("ldm.modules.attention", "model_management", "model_patcher", "patcher_extension", "utils"):
+        importlib.import_module(f"comfy.{module}")
+    return sys.modules["comfy"]
+
+
+def load_plugin(folder=ROOT):
+    """Import the plugin as ComfyUI does: under a name of the host's choosing."""
+    spec = importlib.util.spec_from_file_location("keel_plugin", Path(folder, "__init__.py"))
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def listen():
+    """A dictionary that keeps the latest text sent to each node."""
+    from server import PromptServer
+
+    texts = {}
+
+    def send_sync(event, data, _client):
+        assert event == "keel.status"
+        texts[data["node"]] = data["text"]
+
+    PromptServer.instance = SimpleNamespace(client_id=None, send_sync=send_sync)
+    return texts
+
+
+def new_model(device="cpu"):
+    from comfy.model_patcher import ModelPatcher
+
+    return ModelPatcher(torch.nn.Linear(1, 1), load_device=torch.device(device), offload_device=torch.device("cpu"))
+
+
+def call(model, *arguments, extra=None, **options):
+    """Make an attention call as a layer of the model would."""
+    from comfy.ldm.modules.attention import attention_pytorch
+
+    transformer_options = model.model_options["transformer_options"] | (extra or {})
+    return attention_pytorch(*arguments, transformer_options=transformer_options, **options)
+
+
+def sample(model, sampler=lambda: None):
+    """Run a function inside the model's sampling wrapper, as a sampler node would."""
+    from comfy.patcher_extension import WrappersMP
+
+    (wrapper,) = model.get_all_wrappers(WrappersMP.OUTER_SAMPLE)
+    return wrapper(sampler)
+
+
+@contextmanager
+def prompt(node_types=None):
+    """Announce a prompt in the executor's order. Gives the function that announces a node."""
+    from comfy_execution import cache_provider, graph, progress
+
+    node_types = node_types or {"6": "CLIPTextEncode", "7": "KeelModelAttentionBackend"}
+    (provider,) = cache_provider._get_cache_providers()
+
+    async def start():
+        provider.on_prompt_start("prompt")
+        nodes = {node: {"class_type": node_type} for node, node_type in node_types.items()}
+        progress.reset_progress_state("prompt", graph.DynamicPrompt(nodes))
+        await asyncio.sleep(0)
+
+    asyncio.run(start())
+    try:
+        yield progress.get_progress_state().start_progress
+    finally:
+        provider.on_prompt_end("prompt")

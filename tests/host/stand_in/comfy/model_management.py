@@ -1,0 +1,31 @@
+import threading
+
+import torch
+
+_cancel = threading.Event()
+
+
+class InterruptProcessingException(BaseException):
+    pass
+
+
+def interrupt_current_processing(value=True):
+    (_cancel.set if value else _cancel.clear)()
+
+
+def throw_exception_if_processing_interrupted():
+    if _cancel.is_set():
+        _cancel.clear()
+        raise InterruptProcessingException
+
+
+def get_torch_device():
+    return torch.device("cpu")
+
+
+def get_all_torch_devices():
+    return [get_torch_device()]
+
+
+def unload_all_models():
+    """The stand-in loads none."""

@@ -1,0 +1,7 @@
+_registered = []
+register_cache_provider = _registered.append
+_get_cache_providers = _registered.copy
+
+
+class CacheProvider:
+    pass

@@ -1,0 +1,64 @@
+"""Keeping the first sampling steps, and named blocks, on exact attention."""
+
+import pytest
+import torch
+from hosting import call, sample
+
+SCHEDULE = torch.tensor([1.0, 0.99, 0.97, 0.95, 0.92, 0.88, 0.8, 0.63, 0.0])
+
+
+@pytest.fixture
+def is_exact(model, qkv):
+    expected = call(model, *qkv, 2)
+    return lambda patched, **extra: torch.allclose(call(patched, *qkv, 2, extra=extra), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("share", "steps"), [(0.0, 0), (0.01, 1), (0.25, 2), (0.3, 3), (1.0, 8)])
+def test_first_steps(patch, is_exact, share, steps):
+    patched = patch(exact_first_steps=share)
+    for _render in range(2):
+        exact = [is_exact(patched, sigmas=sigma[None], sample_sigmas=SCHEDULE) for sigma in SCHEDULE[:-1]]
+        assert exact == [True] * steps + [False] * (8 - steps)
+
+
+def test_an_evaluation_within_a_step_belongs_to_that_step(patch, is_exact):
+    assert is_exact(patch(exact_first_steps=0.25), sigmas=torch.tensor([0.98]), sample_sigmas=SCHEDULE)
+
+
+def test_blocks_that_the_model_numbers(patch, is_exact):
+    patched = patch(exact_blocks="0, 3-4")
+    assert [block for block in range(6) if is_exact(patched, block_index=block)] == [0, 3, 4]
+
+
+def test_blocks_of_a_model_that_only_offers_block_patches(patch, model, is_exact):
+    model.set_model_patch_replace(lambda x, extra: ("earlier", extra["original_block"](x)), "dit", "double_block", 2)
+    patched = patch(exact_blocks="1-2")
+    blocks = patched.model_options["transformer_options"]["patches_replace"]["dit"]
+    extra = {"original_block": lambda _arguments: is_exact(patched)}
+    assert {key[1]: run({}, extra) for key, run in blocks.items()} == {1: True, 2: ("earlier", True)}
+    assert not is_exact(patched)
+
+
+@pytest.mark.parametrize(("block", "warned"), [(60, False), (5, True)])
+def test_blocks_that_match_nothing_are_pointed_out(patch, is_exact, shown, block, warned):
+    patched = patch(exact_blocks="60")
+    sample(patched, lambda: [is_exact(patched, sigmas=sigma[None], block_index=block) for sigma in SCHEDULE[:2]])
+    assert ("exact_blocks has no effect" in shown["7"]) == warned
+
+
+@pytest.mark.parametrize("text", ["0,47-49", " 0 , 47 - 49,\r\n", "0; 49\u201347", "0 47 48\t49", "0\uff0c47-49"])
+def test_block_lists_as_people_type_them(plugin, text):
+    assert plugin.nodes.exact.parse_blocks(text) == {0, 47, 48, 49}
+
+
+@pytest.mark.parametrize("text", ["first", "-1", "1.5", "3-", "1-2-3", "0-999999999", "9" * 50])
+def test_a_bad_block_list_is_refused_when_queued_and_when_run(plugin, patch, text):
+    assert "exact_blocks" in plugin.NODE_CLASS_MAPPINGS["KeelModelAttentionBackend"].VALIDATE_INPUTS(text)
+    with pytest.raises(ValueError, match="exact_blocks"):
+        patch(exact_blocks=text)
+
+
+@pytest.mark.parametrize("share", [-0.1, 20, float("nan")])
+def test_a_bad_share_is_refused(patch, share):
+    with pytest.raises(ValueError, match="exact_first_steps"):
+        patch(exact_first_steps=share)
