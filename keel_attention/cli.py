@@ -167,7 +167,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser(with_bench="bench" in argv[:1]).parse_args(argv)
     try:
         return int(args.run(args))
-    except (Unsupported, OSError, ValueError) as error:
+    except (Unsupported, ImportError, OSError, ValueError) as error:
         print(f"keel {args.command}: {error}", file=sys.stderr)
         if args.json:
             _show(args, {"error": str(error)}, "")

@@ -80,11 +80,17 @@ def _cells(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])]
 
 
+def _column_name(cell: str) -> str:
+    """nvidia-smi's name for the column, without the unit."""
+    words = re.findall(r"[a-z]+", re.sub(r"[\[(].*", "", cell).lower())
+    return next((name for name in _COLUMNS if re.split(r"[._]", name) == words), "_".join(words))
+
+
 def _find_header(lines: list[str]) -> tuple[int, str, list[str]] | None:
     """The first row's index, the delimiter and the column names."""
     for index, line in enumerate(lines[:50]):
         for delimiter in ",;\t|":
-            names = [re.sub(r"\s*[\[(].*", "", cell).lower() for cell in _cells(line, delimiter)]
+            names = [_column_name(cell) for cell in _cells(line, delimiter)]
             if _COLUMNS.intersection(names) and "--query-gpu" not in line:
                 return index + 1, delimiter, names
         if re.match(r"\d{4}/\d\d/\d\d [\d:.]+, ", line):  # Saved with noheader: only the units name the columns.
@@ -119,7 +125,7 @@ def _read_table(lines: list[str]) -> Source | None:
         if not (values or silent or _LOST.search(line) or _STAMP.fullmatch(row.get("timestamp", ""))):
             continue  # An empty row, a note or the header again.
         entry = {"type": "sample", "state": "lost" if silent or _LOST.search(line) else "ok"} | values
-        identity = row.get("index") or row.get("uuid") or row.get("pci.bus_id") or row.get("name", "")
+        identity = row.get("index") or row.get("uuid") or row.get("pci_bus_id") or row.get("name", "")
         if entry["state"] == "ok" and identity not in devices:
             index = int(identity) if identity.isdecimal() else len(devices)
             named = {key: row[key] for key in ("name", "uuid") if row.get(key)}
@@ -138,6 +144,8 @@ def _read_table(lines: list[str]) -> Source | None:
         except ValueError as error:
             raise ValueError(f"line {number}: {error}") from None
         entries.append(entry)
+    if not entries:
+        raise ValueError("the table has no rows")
     _time_failed_polls(entries)
     return {
         "kind": "csv",

@@ -23,11 +23,6 @@ _CHILD = (
     "import sys; sys.path.insert(0, sys.argv[1]); from keel_attention import native; "
     "native.load().safety.run_self_test(sys.argv[2], sys.argv[3:], lambda line: print(line, flush=True))"
 )
-# Ctrl-C in the console must not reach the child, where it would pass for a crash.
-if sys.platform == "win32":
-    _APART: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}
-else:
-    _APART = {"start_new_session": True}
 
 _one_child = threading.Lock()
 _starting = threading.Lock()
@@ -64,7 +59,9 @@ class _Job(threading.Thread):
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            **_APART,
+            # Ctrl-C in the console must not reach the child, where it would pass for a crash.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         # A child that is stuck in the driver may outlive its killing, so nothing here blocks on it.
         lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -273,7 +273,11 @@ Json analyze(const Json& sources, const Json& local_devices, const std::string& 
   std::ranges::stable_sort(files, {}, [](const Timeline& file) { return std::pair(file.kind != "record", file.kind); });
   Json read = Json::array();
   for (const Timeline& file : files) {
-    read.push_back({{"name", file.name}, {"kind", file.kind}, {"samples", file.healthy.size()}, {"peaks", file.peaks}});
+    read.push_back({{"name", file.name},
+                    {"kind", file.kind},
+                    {"samples", file.healthy.size()},
+                    {"events", file.moments.size()},
+                    {"peaks", file.peaks}});
   }
   const Failure failure = find_failure(files);
   const Json int8 = int8_answer(files, failure);
@@ -304,6 +308,7 @@ std::string analysis_text(const Json& analysis) {
   std::string text = "Files";
   for (const Json& file : analysis["files"]) {
     text += fmt::format("\n  {} ({})", text_of(file, "name"), text_of(file, "kind"));
+    if (file["samples"] == 0 && file["events"] == 0) text += ": nothing in it was recognised";
     if (const auto power = number_of(file["peaks"], "power_w")) text += fmt::format(", peak {:.0f} W", *power);
     if (const auto heat = number_of(file["peaks"], "temperature_c")) text += fmt::format(", peak {:.0f} C", *heat);
   }

@@ -189,7 +189,7 @@ void Monitor::note_log(const std::string& text) {
   check_devices(*render, time);
   std::unique_lock lock(mutex_);
   render_failed_ |= sign.kind == "exception" || sign.kind == "fatal";
-  const bool news = sign.kind == "fatal" && faults_.empty();
+  const bool news = sign.raised && faults_.empty();
   lock.unlock();
   if (news) note_fault({}, sign.code);
 }
@@ -211,7 +211,7 @@ std::vector<std::string> Monitor::notices() {
     if (faults_.contains(each.index)) {
       texts.push_back(faults_[each.index].message);
     } else if (const Json& incident = safe_mode(each.index); !incident.is_null()) {
-      texts.push_back(fmt::format("Safe mode: GPU {} uses PyTorch attention. {}{}", each.index,
+      texts.push_back(fmt::format("Safe mode: GPU {} uses PyTorch attention wherever safe_mode is on. {}{}", each.index,
                                   describe_incident(incident), number_steps(incident_steps(incident, command_), "")));
     }
   }

@@ -115,7 +115,7 @@ std::string hardware_text(const Json& device) {
 }
 
 std::string render_text(const Json& usage) {
-  if (!usage.is_object()) return "\n  none has finished with Keel's node in it";
+  if (!usage.is_object()) return "\n  none is recorded, or it did not finish";
   std::string text;
   for (const auto& [key, form] : {std::pair{"calls", "\n  {} calls on {}"},
                                   {"kernels", "\n  {} launched {}"},

@@ -47,11 +47,10 @@ Sign read_sign(std::string_view line) {
   const auto has = [&](std::string_view phrase) { return line.find(phrase) != std::string_view::npos; };
   if (has("CUDA")) {
     for (const auto& [code, text] : kStickyErrors) {
-      // As PyTorch, Triton, aimdo and Keel's own request for a restart spell it.
-      if (has(fmt::format("CUDA error: {}", text)) || has(fmt::format("[CUDA]: {}", text)) ||
-          has(fmt::format("CUDA API FAILED ({})", code)) || has(fmt::format("unusable after CUDA error {}", code))) {
-        return {"fatal", code};
-      }
+      // As PyTorch, Triton and Keel's own request for a restart spell it.
+      const bool raised = has(fmt::format("CUDA error: {}", text)) || has(fmt::format("[CUDA]: {}", text)) ||
+                          has(fmt::format("unusable after CUDA error {}", code));
+      if (raised || has(fmt::format("CUDA API FAILED ({})", code))) return {"fatal", code, raised};
     }
   }
   for (const auto& [phrase, kind] : kPhrases) {

@@ -9,7 +9,8 @@ namespace keel::safety {
 struct Sign {
   // "lost", "fatal", "aimdo", "exception", "prompt", "end", "model", "sampling", or empty for any other line.
   std::string kind;
-  int code = 0;  // The CUDA error, for "fatal".
+  int code = 0;         // The CUDA error, for "fatal".
+  bool raised = false;  // As an exception. aimdo also logs errors that it goes on to survive.
 };
 
 Sign read_sign(std::string_view line);

@@ -124,16 +124,21 @@ def test_this_machine_supplies_the_range_only_of_the_same_card(untested, save):
     ("content", "cause"),
     [
         ("", "empty"),
+        (CSV.splitlines()[0], "no rows"),
         (bytes(range(128, 256)) * 9, "not text"),
         (CSV.replace("2026/08/16", "01/02/2026"), "line 2: '01/02/2026' could be day or month first"),
         (CSV.replace("2026/08/16 21:", ""), "line 2: '04:02.120' is not a date and time"),
         ('{"type": "begin", "time": 1, "version": 2}', "another version"),
     ],
-    ids=["empty", "binary", "ambiguous-date", "spreadsheet-time", "newer"],
+    ids=["empty", "header-only", "binary", "ambiguous-date", "spreadsheet-time", "newer"],
 )
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(untested, save, content, cause):
     result = untested.cli("analyze", *save(content))
     assert result.returncode == 2 and cause in result.stderr and "0.txt" in result.stderr
+
+
+def test_a_file_of_another_kind_is_not_taken_for_a_clean_log(untested, save):
+    assert "nothing in it was recognised" in untested.cli("analyze", *save('{"nodes": []}')).stdout
 
 
 def test_no_file_and_no_record(untested):

@@ -103,6 +103,11 @@ def test_error_700_asks_for_a_restart_and_then_means_safe_mode(gpu, failure):
     assert backend == "pytorch" and "CUDA error 700" in notice
 
 
+def test_an_error_that_aimdo_logs_and_survives_is_no_incident(gpu):
+    script = "safety.begin_prompt(); attend(); safety.note_log('aimdo: CUDA API FAILED (999): x'); say(attend())"
+    assert gpu.run(script) == ["int8"]
+
+
 def test_a_logged_notice_is_not_taken_for_a_new_error(gpu):
     gpu.run("safety.begin_prompt(); attend(); gate.note_fault(0, 700)")
     script = "safety.begin_prompt(); attend(); safety.note_log(' '.join(safety.notices())); say(attend())"
