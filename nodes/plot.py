@@ -22,7 +22,12 @@ _LABEL_PITCH = 22
 _INK, _FAINT, _GRID = "#202428", "#707880", "#e2e5e8"
 DEVICE_COLOURS = ("#1f6fd0", "#0f9d76", "#8a56c9", "#a07800")
 # From the most telling kind down. When there are too many events to list, the later kinds give way.
-EVENT_COLOURS = {"lost": "#d01c1c", "fatal": "#d01c1c", "aimdo": "#e07b00", "int8": "#b0308f", "attention": "#3a7d44"}
+EVENT_COLOURS = {
+    **dict.fromkeys(("lost", "lost_unseen", "fatal", "reboot"), "#d01c1c"),
+    "aimdo": "#e07b00",
+    "int8": "#b0308f",
+    "attention": "#3a7d44",
+}
 
 Record = dict[str, Any]
 
@@ -91,7 +96,8 @@ class _Sheet:
             self.draw.text((label_x, 4), str(index + 1), colour, anchor="mt")
             self.draw.line([(label_x, 20), (x, 30), (x, _BOTTOM)], colour)
             column, row = divmod(index, _LIST_ROWS)
-            line = f"{index + 1}.  {event['seconds']:.2f} s  {' '.join(event['text'].split())}"[:120]
+            what = " ".join(f"{event['type'].replace('_', ' ')}: {event['text']}".split()).removesuffix(":")
+            line = f"{index + 1}.  {event['seconds']:.2f} s  {what}"[:120]
             while self.draw.textlength(line) > column_width - 16:
                 line = line[:-4] + "..."
             self.draw.text((_LEFT + column * column_width, _LIST_TOP + row * _LIST_PITCH), line, colour)
