@@ -1,0 +1,82 @@
+"""The attention node's choices and its text, and the prompts that it has recorded."""
+
+import logging
+
+import pytest
+from comfy_server import ROOT
+from hosting import call, prompt, sample
+
+
+def test_choices(plugin, host, monkeypatch):
+    monkeypatch.setitem(host.REGISTERED_ATTENTION_FUNCTIONS, "sage", host.attention_pytorch)
+    labels, options = plugin.NODE_CLASS_MAPPINGS["KeelModelAttentionBackend"].INPUT_TYPES()["required"]["attention"]
+    assert labels[:5] == ["keel auto", "keel int8", "keel precise", "pytorch attention", "comfy kitchen attention"]
+    assert "sage attention" in labels and "keel attention" not in labels
+    assert options["default"] == "keel auto"
+
+
+def test_an_unknown_choice_is_refused_by_name(patch):
+    with pytest.raises(ValueError, match=r"attention must be one of 'keel auto'.* not 'fast'"):
+        patch("fast")
+
+
+def test_a_missing_backend_gives_way_to_pytorch_and_says_so(host, patch, model, qkv, shown, monkeypatch):
+    monkeypatch.delitem(host.REGISTERED_ATTENTION_FUNCTIONS, "comfy_kitchen_int8", raising=False)
+    patched = patch("comfy kitchen attention")
+    assert sample(patched, lambda: call(patched, *qkv, 2)).equal(call(model, *qkv, 2))
+    assert "comfy kitchen attention is not available" in shown["7"]
+
+
+def test_every_sampling_run_counts_its_own_calls(patch, qkv, shown):
+    patched = patch()
+    with prompt():
+        for calls in (3, 2):
+            sample(patched, lambda calls=calls: [call(patched, *qkv, 2) for _ in range(calls)])
+            assert shown["7"].startswith(f"Attention calls: {calls} on int8.")
+
+
+def test_every_render_shows_why_calls_fell_back(patch, qkv, shown):
+    patched = patch()
+    wide = qkv[0].repeat(1, 1, 3)
+    for _render in range(2):
+        with prompt():
+            assert shown["7"] == ""
+            sample(patched, lambda: call(patched, wide, wide, wide, 1))
+        assert "head sizes over 256" in shown["7"] and "1 on pytorch" in shown["7"]
+
+
+@pytest.mark.parametrize(("attention", "warns"), [("keel int8", True), ("pytorch attention", False)])
+def test_safe_mode_off_warns(patch, shown, attention, warns):
+    sample(patch(attention, safe_mode=False))
+    assert ("safe_mode is off" in shown["7"]) == warns
+
+
+def test_only_the_last_of_two_nodes_wraps_sampling(patch, shown):
+    sample(patch(model=patch(safe_mode=False)))
+    assert "safe_mode is off" not in shown["7"]
+
+
+def test_the_record_starts_before_the_node_runs_and_only_for_prompts_that_hold_it(patch, qkv, shown):
+    from keel_attention import safety
+
+    handlers = list(logging.getLogger().handlers)
+    with prompt() as start_node:
+        start_node("6")
+        logging.error("src/model-vbar.c:%d:ERROR:VRAM Allocation failed (non OOM)", 130)
+        call(patch("pytorch attention"), *qkv, 2)
+    with prompt({"1": "LoadImage", "2": "KeelAttentionDiagnostics"}) as start_node:
+        start_node("1")
+    events = [event for event in safety.flight()["events"] if event["type"] != "end"]
+    assert [event["type"] for event in events] == ["node", "aimdo", "attention"]
+    assert "CLIPTextEncode #6" in events[0]["text"]
+    assert logging.getLogger().handlers == handlers
+
+
+def test_every_node_has_tooltips_and_a_help_page_that_names_its_inputs(plugin):
+    assert plugin.NODE_DISPLAY_NAME_MAPPINGS.keys() == plugin.NODE_CLASS_MAPPINGS.keys()
+    for node_id, node in plugin.NODE_CLASS_MAPPINGS.items():
+        page = (ROOT / plugin.WEB_DIRECTORY / "docs" / f"{node_id}.md").read_text(encoding="utf-8")
+        inputs = node.INPUT_TYPES()
+        for name, (_type, options) in (inputs["required"] | inputs.get("optional", {})).items():
+            assert options["tooltip"] and f"`{name}`" in page
+        assert node.DESCRIPTION and len(node.OUTPUT_TOOLTIPS) == len(node.RETURN_TYPES)
