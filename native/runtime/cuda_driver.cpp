@@ -14,6 +14,7 @@
 
 // cuda.h renames functions to their current version (cuMemAlloc is cuMemAlloc_v2), so a name is expanded, then quoted.
 #define KEEL_QUOTE(name) #name
+// NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declaration.
 #define KEEL_ENTRY(member, name) decltype(name)* member = require<decltype(name)>(library, KEEL_QUOTE(name))
 
 namespace keel {

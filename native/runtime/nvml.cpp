@@ -139,6 +139,11 @@ std::string driver_version() {
   return result == kSuccess ? text.data() : "";
 }
 
+unsigned device_count() {
+  unsigned count = 0;
+  return library().call("nvmlDeviceGetCount_v2", &count) == kSuccess ? count : 0;
+}
+
 Json settings(const std::string& uuid) {
   static constexpr std::array kDriverModels = {"WDDM", "TCC", "MCDM"};
   Queries card(uuid);

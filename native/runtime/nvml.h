@@ -9,6 +9,9 @@ namespace keel::nvml {
 // The display driver's version, such as "610.88", or empty.
 std::string driver_version();
 
+// All of the machine's cards, including those hidden from CUDA. 0 without NVML.
+unsigned device_count();
+
 // What changes only when the user changes it: power limits, top clocks, offsets, the link's best and the driver model.
 nlohmann::json settings(const std::string& uuid);
 

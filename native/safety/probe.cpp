@@ -43,7 +43,7 @@ const std::vector<Card>& cards() {
 Json probe(const Card& card) {
   const DeviceInfo& info = card.info;
   Json device = {
-      {"index", card.index}, {"name", info.name}, {"uuid", info.uuid}, {"one_of_several", cards().size() > 1}};
+      {"index", card.index}, {"name", info.name}, {"uuid", info.uuid}, {"one_of_several", nvml::device_count() > 1}};
   const bool described = !info.uuid.empty();
   device["capability"] = described ? Json(fmt::format("sm_{}", info.capability)) : Json();
   device["multiprocessors"] = described ? Json(info.multiprocessors) : Json();

@@ -24,6 +24,11 @@ extern "C" {
 
 int nvmlInit_v2() { return 0; }
 
+int nvmlDeviceGetCount_v2(unsigned* count) {
+  *count = static_cast<unsigned>(keel::fake::machine().at("cards").size());
+  return 0;
+}
+
 int nvmlSystemGetDriverVersion(char* text, unsigned size) {
   std::strncpy(text, keel::fake::machine().at("driver").get<std::string>().c_str(), size - 1);
   return 0;
