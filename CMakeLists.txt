@@ -35,11 +35,6 @@ include_directories(native)
 # A static library keel_<layer> from native/<layer>/, which may use the libraries named after it.
 function(keel_add_layer layer)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS native/${layer}/*.cpp)
-  if(NOT sources)
-    add_library(keel_${layer} INTERFACE)
-    target_link_libraries(keel_${layer} INTERFACE ${ARGN})
-    return()
-  endif()
   add_library(keel_${layer} STATIC ${sources})
   target_link_libraries(keel_${layer} PUBLIC ${ARGN})
 endfunction()
@@ -57,6 +52,13 @@ keel_add_layer(runtime keel_reference keel_images keel_cuda_headers keel_third_p
 keel_add_layer(safety keel_runtime)
 keel_add_layer(bindings keel_safety keel_python)
 
+# These two layers are mostly templates of their libraries and hold no hot loop. As one lightly optimised unit each,
+# they compile several times faster.
+foreach(layer keel_safety keel_bindings)
+  set_target_properties(${layer} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  target_compile_options(${layer} PRIVATE $<$<NOT:$<CXX_COMPILER_ID:MSVC>>:-O1>)
+endforeach()
+
 # The module carries the identity of its sources, by which a stale binary is noticed.
 file(GLOB_RECURSE native_files CONFIGURE_DEPENDS native/*)
 add_custom_command(OUTPUT source_id.cpp
@@ -68,6 +70,6 @@ keel_add_module(_native ${KEEL_MODULE_DIR} source_id.cpp)
 target_link_libraries(_native PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,keel_bindings>)
 install(TARGETS _native LIBRARY DESTINATION keel_attention)
 
-if(KEEL_TESTS AND EXISTS ${PROJECT_SOURCE_DIR}/tests/fakes/CMakeLists.txt)
+if(KEEL_TESTS)
   add_subdirectory(tests/fakes)
 endif()
