@@ -1,0 +1,87 @@
+"""The machine code in the built module, for every card, read with no GPU."""
+
+import os
+import re
+import shutil
+import subprocess
+from collections import defaultdict
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import sass
+
+from keel_attention import native
+from keel_attention.freshness import MODULE, ROOT
+
+PORTABLE = {"sm_80", "sm_86", "sm_89", "sm_90", "sm_120"}
+WITH_COPY_ENGINE = {"sm_90", "sm_120"}
+GEFORCE_SHARED_BYTES = 99 * 1024
+ATTENTION = {f"keel_{kernel['name']}": kernel for kernel in native.load().kernels()}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def disassembler():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(ROOT / "build/disassembler/nvidia/cu13/bin"), prepend=os.pathsep)
+        if not shutil.which("cuobjdump"):
+            pytest.skip("needs cuobjdump, which `python install.py --test` installs")
+        yield
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """Listings and resource use by kernel and architecture, and the kernels that also come as PTX."""
+    found = SimpleNamespace(listings=defaultdict(dict), resources=defaultdict(dict), ptx=set())
+    image = tmp_path_factory.mktemp("images") / "image.fatbin"
+    for data in sass.fat_binaries(MODULE.read_bytes()):
+        image.write_bytes(data)
+        for option, table in (("-sass", found.listings), ("-res-usage", found.resources)):
+            for (name, architecture), text in sass.by_function(sass.cuobjdump(option, image)).items():
+                table[name][architecture] = text
+        found.ptx.update(re.findall(r"\.entry (\w+)", sass.cuobjdump("-ptx", image)))
+    return found
+
+
+def test_every_kernel_is_built_for_its_cards(built):
+    assert set(built.listings) > set(ATTENTION)
+    for name, listings in built.listings.items():
+        if "hopper" in name:
+            assert set(listings) == {"sm_90a"}, name
+        elif ATTENTION.get(name, {}).get("bulk"):
+            assert set(listings) == WITH_COPY_ENGINE, name
+        else:
+            assert set(listings) == PORTABLE and name in built.ptx, name
+
+
+@pytest.mark.parametrize("name", ATTENTION)
+def test_no_main_loop_spills(built, name):
+    assert built.listings[name]
+    spills = {}
+    for architecture, listing in built.listings[name].items():
+        loops = sass.main_loops(sass.parse(listing))
+        assert loops, f"no loop on the tensor cores in {architecture}"
+        if count := sum(len(sass.spills(loop)) for loop in loops):
+            spills[architecture] = count
+    assert spills == {}
+
+
+def test_portable_kernels_fit_a_geforce_card(built):
+    sizes = {
+        (name, architecture): sass.static_shared_bytes(usage, architecture)
+        + ATTENTION.get(name, {}).get("shared_bytes", 0)
+        for name, usages in built.resources.items()
+        for architecture, usage in usages.items()
+        if "hopper" not in name
+    }
+    assert sizes
+    assert {kernel: size for kernel, size in sizes.items() if size > GEFORCE_SHARED_BYTES} == {}
+
+
+@pytest.mark.parametrize(("registers", "spilt"), [(255, False), (64, True)])
+def test_the_reader_tells_a_loop_that_spills(tmp_path, registers, spilt):
+    source, image = Path(__file__).with_name("many_sums.cu"), tmp_path / "image.fatbin"
+    nvcc = shutil.which("nvcc") or pytest.skip("needs nvcc on PATH")
+    subprocess.run([nvcc, "--fatbin", "-arch=sm_80", f"-maxrregcount={registers}", source, "-o", image], check=True)
+    (listing,) = sass.by_function(sass.cuobjdump("-sass", image)).values()
+    assert {bool(sass.spills(loop)) for loop in sass.main_loops(sass.parse(listing))} == {spilt}
