@@ -1,0 +1,78 @@
+"""Runs Keel as a user would: from a copy of the checkout or a release, in an environment of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+DIST = ROOT / "dist"
+MODULE_NAME = f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+TEST_PACKAGES = ("pytest", "numpy", "pillow")
+AWKWARD_NAME = "Jörg's 模型 folder"
+
+needs_release = pytest.mark.skipif(
+    not os.environ.get("KEEL_TEST_RELEASE"), reason="run `python -m release`, then set KEEL_TEST_RELEASE=1"
+)
+
+
+def run(*command, status=0, cwd=None, **environment):
+    """Gives all that the command printed."""
+    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "KEEL_TEST_RELEASE")}
+    done = subprocess.run(
+        [str(word) for word in command],
+        cwd=cwd,
+        env={**inherited, **{name: str(value) for name, value in environment.items()}},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+    )
+    assert done.returncode == status, done.stdout[-20_000:]
+    return done.stdout
+
+
+def commit(repository):
+    run("git", "add", "--all", cwd=repository)
+    run("git", "-c", "user.name=Test", "-c", "user.email=test@example.org", "commit", "-qm", "Test", cwd=repository)
+
+
+def uv(*arguments, **environment):
+    return run(sys.executable, "-m", "uv", *arguments, **environment)
+
+
+def new_python(folder, *packages):
+    """A Python that has these packages and no others."""
+    uv("venv", "--seed", "--python", sys.executable, folder)
+    uv("pip", "install", "--python", folder / "bin/python", *packages)
+    return folder / "bin/python"
+
+
+def attention_report(*python, folder=None, **environment):
+    arguments = [Path(__file__).with_name("attention_report.py"), *([folder] if folder else [])]
+    return json.loads(run(*python, *arguments, cwd="/", **environment).splitlines()[-1])
+
+
+def assert_runs_int8(report):
+    """An error above zero shows that the quantised arithmetic ran, and not PyTorch's."""
+    assert 1e-4 < report["int8"].get("error", 0) < 0.03, report
+
+
+def assert_falls_back(report, *words):
+    assert report["auto"]["error"] < 1e-5, report
+    assert all(word in report["int8"].get("refused", "") for word in words), report
+
+
+def assert_passes_tests(*python, plugin, folders, **environment):
+    """Runs some of the project's tests on an unzipped plugin."""
+    shutil.copytree(ROOT / "tests", plugin / "tests", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(ROOT / "benchmarks", plugin / "benchmarks")
+    summary = run(*python, "-m", "pytest", "-q", *folders, cwd=plugin / "tests", **environment).splitlines()[-1]
+    print(summary)
+    assert " passed" in summary

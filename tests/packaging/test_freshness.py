@@ -1,0 +1,34 @@
+"""A binary is used only with the sources that it was built from."""
+
+import shutil
+import sys
+
+import pytest
+from sandbox import MODULE_NAME, ROOT, assert_falls_back, attention_report
+
+import keel_attention
+from keel_attention.freshness import is_stale
+
+
+@pytest.fixture
+def module(checkout):
+    shutil.copy(ROOT / "keel_attention" / MODULE_NAME, checkout / "keel_attention")
+    return checkout / "keel_attention" / MODULE_NAME
+
+
+def test_a_stale_binary_is_not_used(checkout, module):
+    with (checkout / "native/runtime/images.h").open("a") as source:
+        source.write("// newer\n")
+    assert is_stale(module, checkout)
+    assert_falls_back(attention_report(sys.executable, folder=checkout), "install.py")
+
+
+def test_windows_line_endings_and_stray_files_change_nothing(checkout, module):
+    for path in [*checkout.glob("native/**/*.*"), checkout / "CMakeLists.txt"]:
+        path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
+    (checkout / "native/desktop.ini").write_text("[ViewState]\n")
+    assert not is_stale(module, checkout)
+
+
+def test_the_package_and_its_metadata_give_one_version():
+    assert f'\nversion = "{keel_attention.__version__}"\n' in (ROOT / "pyproject.toml").read_text(encoding="utf-8")

@@ -1,0 +1,27 @@
+"""One released binary, unchanged, under other versions of torch."""
+
+import pytest
+from sandbox import (
+    ROOT,
+    TEST_PACKAGES,
+    assert_falls_back,
+    assert_passes_tests,
+    attention_report,
+    needs_release,
+    new_python,
+)
+
+pytestmark = needs_release
+
+
+@pytest.mark.parametrize("torch", ["torch==2.9.0", "torch"], ids=["oldest", "newest"])
+def test_passes_the_tests(plugin, tmp_path, torch):
+    python = new_python(tmp_path / "environment", torch, *TEST_PACKAGES)
+    fakes = ROOT / "build/fake_gpu"
+    folders = ["attention", "host", "safety"]
+    assert_passes_tests(python, plugin=plugin, folders=folders, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
+
+
+def test_an_older_torch_gets_pytorch_attention_and_the_version_needed(plugin, tmp_path):
+    python = new_python(tmp_path / "environment", "torch==2.8.0")
+    assert_falls_back(attention_report(python, folder=plugin), "2.9")

@@ -1,0 +1,77 @@
+"""The released Windows binaries under Wine, with Windows torch, in a Python laid out as ComfyUI's portable one."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+from sandbox import (
+    AWKWARD_NAME,
+    DIST,
+    ROOT,
+    TEST_PACKAGES,
+    assert_passes_tests,
+    assert_runs_int8,
+    attention_report,
+    needs_release,
+    run,
+    uv,
+)
+
+pytestmark = needs_release
+VERSIONS = sorted(re.search(r"cp3(\d+)", path.name).expand(r"3.\1") for path in DIST.glob("*.pyd"))
+RELEASE_BUILD = ROOT / "build/release"
+
+
+@pytest.fixture(scope="module")
+def wine(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("WINEPREFIX", str(tmp_path_factory.mktemp("wine")))
+        patch.setenv("WINEDEBUG", "-all")
+        patch.setenv("LC_ALL", "C.UTF-8")
+        # Wine 8 lacks parts of the C runtime that numpy calls, so take Microsoft's, which lies beside python.exe.
+        patch.setenv("WINEDLLOVERRIDES", "ucrtbase=n,b;winedbg.exe,mscoree,mshtml=d")
+        # It also lacks the NUMA calls by which torch's OpenMP pins threads.
+        patch.setenv("KMP_AFFINITY", "disabled")
+        run("wine", "winecfg", "-v", "win10")
+        yield "wine"
+        run("wineserver", "--wait")
+
+
+@pytest.fixture(scope="module", params=VERSIONS)
+def python(request, wine, tmp_path_factory):
+    """The command that starts it. Its ._pth file makes it ignore PYTHONPATH, the working folder and a script's."""
+    version = request.param
+    folder = tmp_path_factory.mktemp("portable") / AWKWARD_NAME / "python_embeded"
+    # No headers, as in the portable build, and no WMI queries, which end the process under Wine 8.
+    left_out = shutil.ignore_patterns("include", "libs", "lib", "_wmi.pyd")
+    shutil.copytree(RELEASE_BUILD / f"python-windows-{version}", folder, ignore=left_out)
+    (folder / f"python{version.replace('.', '')}._pth").write_text(".\nDLLs\nLib\nimport site\n")
+    target = ("--python-platform=windows", f"--python-version={version}", "--target", folder / "Lib/site-packages")
+    uv("pip", "install", *target, "torch", *TEST_PACKAGES)
+    return wine, folder / "python.exe"
+
+
+def test_gives_the_same_results_as_linux(python, plugin):
+    windows, linux = attention_report(*python, folder=plugin), attention_report(sys.executable, folder=ROOT)
+    assert_runs_int8(windows)
+    for backend in ("int8", "precise"):
+        assert windows[backend]["digest"] == linux[backend]["digest"]
+
+
+def test_the_report_finds_no_driver(python, plugin):
+    report = json.loads(run(*python, plugin / "keel.py", "report", "--json"))
+    assert (report["devices"], report["problems"]) == ([], [])
+    assert "nvcuda.dll" in report["driver"]["absence"]
+
+
+def test_the_installer_accepts_the_archive(python, plugin):
+    assert "up to date" in run(*python, "install.py", cwd=plugin)
+
+
+def test_passes_the_tests(python, plugin):
+    run(ROOT / "build/tools/cmake/data/bin/cmake", "--build", RELEASE_BUILD / "windows", "--target", "tests/fakes/all")
+    fakes = f"Z:{RELEASE_BUILD}/windows/fake_gpu"
+    folders = ["attention", "host", "safety"]
+    assert_passes_tests(*python, plugin=plugin, folders=folders, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
