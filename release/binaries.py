@@ -53,7 +53,6 @@ def target_settings(target: Target, toolchain: Path) -> dict[str, object]:
             "CMAKE_SYSTEM_NAME": "Windows",
             "CMAKE_CXX_COMPILER": toolchain / "bin/x86_64-w64-mingw32-g++",
             "CMAKE_MODULE_LINKER_FLAGS": "-s -static",
-            "CMAKE_SHARED_LINKER_FLAGS": "-static",
             "KEEL_MODULE_SUFFIX": f".cp{target.digits}-win_amd64.pyd",
             "KEEL_PYTHON_INCLUDE": python / "include",
             "KEEL_PYTHON_LIBRARY": python / f"libs/python{target.digits}.lib",
