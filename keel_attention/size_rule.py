@@ -9,3 +9,7 @@ def preferred_kernel(device: int) -> str:
 
 def objection(call: Call) -> str | None:
     return None if min(call.shape[3:5]) >= 1024 else "PyTorch is faster on calls this short"
+
+
+def table(device: int) -> dict[str, str]:
+    return {}

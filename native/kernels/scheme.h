@@ -52,12 +52,11 @@ KEEL_SHARED std::int64_t sampled_row(int index, int count, std::int64_t rows) {
 
 // A key whose bias is this low is left out of the sample, whether or not it is strictly hidden.
 constexpr float kNegligibleBias = -1000;
-// A channel counts as at least this share of the average one: the sample may have missed its large entries.
-constexpr float kBalanceFloor = 1.F / 128;
-constexpr float kValueFloor = 1.F / 4;
 
-KEEL_SHARED float floored(float magnitude, float average, float floor) {
-  return average > 1e-30F ? fmaxf(magnitude, average * floor) : 1;
+// A channel counts as at least a quarter of the average one. The sample may have missed its large entries, such as an
+// attention sink's key, and enlarging those would cost more than balancing gains.
+KEEL_SHARED float floored(float magnitude, float average) {
+  return average > 1e-30F ? fmaxf(magnitude, average / 4) : 1;
 }
 
 // Random signs ahead of the Hadamard rotation, so that no regular pattern lands on one channel.

@@ -36,11 +36,11 @@ Row mean(const std::vector<Row>& rows, Term term) {
 }
 
 // Each channel's mean distance from `centre`, floored.
-Row magnitudes(const Params& p, const std::vector<Row>& rows, const Row& centre, float floor) {
+Row magnitudes(const Params& p, const std::vector<Row>& rows, const Row& centre) {
   Row sizes = mean(rows, [&](float x, std::size_t c) { return std::fabs(x - centre[c]); });
   float average = 0;
   for (const float size : sizes) average += size / static_cast<float>(p.shape.dim);
-  for (float& size : sizes) size = floored(size, average, floor);
+  for (float& size : sizes) size = floored(size, average);
   return sizes;
 }
 
@@ -58,10 +58,9 @@ void gather_statistics(const Params& p) {
     };
     const std::vector<Row> keys = sample_keys(p.k);
     const Row key_mean = mean(keys, [](float x, std::size_t) { return x; });
-    const Row key_size = magnitudes(p, keys, key_mean, kBalanceFloor);
-    const Row query_size =
-        magnitudes(p, sample(p, p.q, [&](int i) { return sampled_query(p, slot, i, count); }), {}, kBalanceFloor);
-    const Row value_size = magnitudes(p, sample_keys(p.v), {}, kValueFloor);
+    const Row key_size = magnitudes(p, keys, key_mean);
+    const Row query_size = magnitudes(p, sample(p, p.q, [&](int i) { return sampled_query(p, slot, i, count); }), {});
+    const Row value_size = magnitudes(p, sample_keys(p.v), {});
 
     float* out = format_of(p).statistics(p, index);
     for (int c = 0; c < p.padded_dim; ++c) {

@@ -115,7 +115,7 @@ KEEL_DEVICE void gather_statistics(const Params& p) {
   if (blockIdx.x % 2 == 1) {
     const Sample<kDim> values(shared, p.v, dim, keys_of(p.v));
     const float size = values.mean(magnitude);
-    const float scale = floored(size, values.average(dim), kValueFloor);
+    const float scale = floored(size, values.average(dim));
     write(kValueScale, scale);
     write(kValueFactor, 1 / scale);
     return;
@@ -123,11 +123,11 @@ KEEL_DEVICE void gather_statistics(const Params& p) {
   const Sample<kDim> keys(shared, p.k, dim, keys_of(p.k));
   write(kKeyMean, keys.mean([](float x, int) { return x; }));
   const float key_size = keys.mean([&](float x, int c) { return fabsf(x - shared.result[c]); });
-  const float key_root = sqrtf(floored(key_size, keys.average(dim), kBalanceFloor));
+  const float key_root = sqrtf(floored(key_size, keys.average(dim)));
 
   const Sample<kDim> queries(shared, p.q, dim, [&](int index) { return sampled_query(p, slot, index, kCount); });
   const float query_size = queries.mean(magnitude);
-  const float query_root = sqrtf(floored(query_size, queries.average(dim), kBalanceFloor));
+  const float query_root = sqrtf(floored(query_size, queries.average(dim)));
   write(kKeyFactor, rotation_sign(channel) * query_root / key_root);
   write(kQueryFactor, rotation_sign(channel) * key_root / query_root);
 }

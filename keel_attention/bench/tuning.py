@@ -1,0 +1,2 @@
+def tune(device, progress):
+    raise NotImplementedError

@@ -1,0 +1,51 @@
+import functools
+
+import pytest
+import torch
+
+import keel_attention
+
+pytest.register_assert_rewrite("judge")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("portable", marks=pytest.mark.gpu), pytest.param("hopper", marks=pytest.mark.gpu)]
+)
+def int8(request):
+    """Attention in INT8 arithmetic on one implementation. Tensors go to its device, and results come back."""
+    if request.param == "hopper" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    where = "cpu" if request.param == "cpu" else "cuda"
+
+    def run(q, k, v, attn_mask=None, backend="int8", **options):
+        hopper_takes_it = backend == "int8" and q.shape[3] <= 128
+        kernel = {"portable": "portable", "hopper": "hopper" if hopper_takes_it else None}.get(request.param)
+        kernel = None if backend == "pytorch" else kernel
+        mask = None if attn_mask is None else attn_mask.to(where)
+        result = keel_attention.attention(
+            q.to(where), k.to(where), v.to(where), attn_mask=mask, backend=backend, kernel=kernel, **options
+        )
+        return tuple(x.to(q.device) for x in result) if isinstance(result, tuple) else result.to(q.device)
+
+    run.device = where
+    return run
+
+
+@pytest.fixture
+def pytorch():
+    return functools.partial(keel_attention.attention, backend="pytorch")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

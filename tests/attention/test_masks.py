@@ -1,0 +1,111 @@
+"""Masks and causal calls, on the kernels and on the PyTorch path alike."""
+
+import math
+
+import pytest
+import torch
+from judge import additive, assert_attends, causal, noise
+
+from keel_attention.bench.inputs import reference
+
+FORMS = [(700,), (200, 700), (2, 1, 1, 700), (1, 2, 1, 700), (2, 1, 200, 700), (2, 2, 200, 700), (200, 1)]
+FILLS = [
+    (torch.bool, None),
+    (torch.float32, -math.inf),
+    (torch.bfloat16, torch.finfo(torch.bfloat16).min),
+    (torch.float32, torch.finfo(torch.float32).min / 4),
+    (torch.float16, torch.finfo(torch.float16).min),
+    (torch.float16, torch.finfo(torch.float16).min / 4),
+]
+
+
+@pytest.fixture(params=["int8", "precise", "pytorch"])
+def attention(request, int8):
+    return lambda *inputs, **options: int8(*inputs, backend=request.param, **options)
+
+
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_every_broadcast_form(attention, form):
+    q, k, v = noise(batch=2, dim=64)
+    keep = torch.rand(form) < 0.6
+    assert_attends(attention(q, k, v, keep), q, k, v, keep)
+    bias = torch.randn(form)
+    assert_attends(attention(q, k, v, bias), q, k, v, bias)
+
+
+@pytest.mark.parametrize(("dtype", "fill"), FILLS, ids=str)
+@pytest.mark.parametrize("rows", [1, 200])
+def test_hidden_rows_give_zeros_and_hidden_tiles_nothing(attention, dtype, fill, rows):
+    q, k, v = noise(batch=2, heads=1)
+    keep = torch.rand(2, 1, rows, 700) < 0.5
+    keep[..., :300] = False
+    keep[1, 0, -1] = False
+    out, lse = attention(q, k, v, keep if dtype == torch.bool else additive(keep, dtype, fill), return_lse=True)
+    assert_attends(out, q, k, v, keep)
+    assert torch.equal(lse.isneginf(), ~keep.any(-1).expand_as(lse))
+    assert not attention(q, k, v, keep if dtype == torch.bool else additive(keep, dtype, fill))[1, 0, -1].any()
+
+
+@pytest.mark.parametrize("shape", [(700,), (200, 700)])
+def test_a_mask_that_hides_nothing_changes_nothing(int8, shape):
+    q, k, v = noise()
+    plain = int8(q, k, v).float()
+    for mask in (torch.ones(shape, dtype=torch.bool), torch.zeros(shape)):
+        torch.testing.assert_close(int8(q, k, v, mask).float(), plain, atol=1e-3, rtol=0.008)
+
+
+@pytest.mark.parametrize("expand", [False, True])
+def test_what_hidden_keys_hold_does_not_matter(int8, expand):
+    q, k, v = noise(batch=2, keys=256, dim=64)
+    keep = (torch.arange(256) < torch.tensor([200, 37]).view(2, 1, 1, 1)).to(int8.device)
+    hidden = ~keep.mT.cpu()
+    mask = keep.expand(2, 2, 200, 256) if expand else keep
+    out = int8(q, k.masked_fill(hidden, 1e30), v.masked_fill(hidden, -1e4), mask)
+    assert torch.equal(out, int8(q, k, v, mask))
+    assert_attends(out, q, k, v, keep.cpu())
+
+
+@pytest.mark.parametrize("rows", [1, 200])
+@pytest.mark.parametrize("level", [-40_000.0, 5_000.0])
+def test_large_finite_biases_are_only_biases(attention, rows, level):
+    q, k, v = noise()
+    bias = level + torch.randn(rows, 700)
+    assert_attends(attention(q, k, v, bias), q, k, v, bias)
+
+
+@pytest.mark.parametrize("last", [1e-4, 1e-30])
+def test_a_bias_that_fades_along_the_keys(int8, last):
+    q, k, v = noise(keys=8000)
+    bias = torch.linspace(0, math.log(last), 8000)
+    assert_attends(int8(q, k, v, bias), q, k, v, bias)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_mask_entry_that_is_not_finite_shows(int8, bad, rows):
+    bias = torch.zeros(rows, 700)
+    bias[0, 300] = bad
+    spoiled = ~int8(*noise(), bias).isfinite().all(-1)
+    assert torch.equal(spoiled, (bias != 0).any(-1).expand_as(spoiled))
+
+
+def test_a_band_with_hidden_visible_and_mixed_tiles(attention):
+    q, k, v = noise(heads=1, queries=600, keys=9008, dim=64)
+    band = (torch.arange(9008) - 15 * torch.arange(600)[:, None]).abs() < 2000
+    assert_attends(attention(q, k, v, band), q, k, v, band)
+
+
+def test_grouped_heads_with_a_key_mask_for_each_query_head(attention):
+    q, k, v = noise(heads=4, key_heads=2, queries=50)
+    keep = torch.rand(4, 1, 700) < 0.5
+    assert_attends(attention(q, k, v, keep), q, k, v, keep)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(700, 700), (130, 900), (900, 130)])
+def test_causal_rows_count_from_the_first_key(attention, queries, keys):
+    q, k, v = noise(heads=1, queries=queries, keys=keys)
+    assert_attends(attention(q, k, v, is_causal=True), q, k, v, causal(q, k))
+    keep = torch.rand(keys) < 0.7
+    out, lse = attention(q, k, v, keep, is_causal=True, return_lse=True)
+    assert_attends(out, q, k, v, causal(q, k) & keep)
+    torch.testing.assert_close(lse.double(), reference(q, k, v, causal(q, k) & keep)[1], atol=0.06, rtol=0)
