@@ -19,6 +19,7 @@ _PANELS = {
 _BOTTOM = _TOP + (len(_PANELS) - 1) * _PANEL_PITCH + _PANEL_HEIGHT
 _LIST_TOP, _LIST_PITCH, _LIST_ROWS, _LIST_COLUMNS = _BOTTOM + 50, 22, 10, 2
 _LABEL_PITCH = 22
+_INSET = 8  # Keeps the first and the last event off the frame.
 _INK, _FAINT, _GRID = "#202428", "#707880", "#e2e5e8"
 DEVICE_COLOURS = ("#1f6fd0", "#0f9d76", "#8a56c9", "#a07800")
 # From the most telling kind down. When there are too many events to list, the later kinds give way.
@@ -54,7 +55,7 @@ class _Sheet:
     end: float
 
     def x(self, seconds: float) -> float:
-        return _LEFT + (_RIGHT - _LEFT) * (seconds - self.start) / (self.end - self.start)
+        return _LEFT + _INSET + (_RIGHT - _LEFT - 2 * _INSET) * (seconds - self.start) / (self.end - self.start)
 
     def time_axis(self) -> None:
         step = _round_step(self.end - self.start, 10)
@@ -63,7 +64,7 @@ class _Sheet:
 
     def panel(self, top: int, key: str, samples: list[Record]) -> None:
         bottom = top + _PANEL_HEIGHT
-        self.draw.text((_LEFT + 6, top - 6), _PANELS[key], _INK, anchor="lb", stroke_width=4, stroke_fill="white")
+        self.draw.text((_LEFT, top - 6), _PANELS[key], _INK, anchor="lb", stroke_width=4, stroke_fill="white")
         self.draw.rectangle((_LEFT, top, _RIGHT, bottom), outline=_GRID)
         known = [sample[key] for sample in samples if sample[key] is not None]
         if not known:
@@ -94,7 +95,7 @@ class _Sheet:
             label_x = min(max(x, free_from), WIDTH - _LABEL_PITCH * (len(events) - index))
             free_from = label_x + _LABEL_PITCH
             self.draw.text((label_x, 4), str(index + 1), colour, anchor="mt")
-            self.draw.line([(label_x, 20), (x, 30), (x, _BOTTOM)], colour)
+            self.draw.line([(label_x, 20), (x, 30), (x, _BOTTOM)], colour, width=2)
             column, row = divmod(index, _LIST_ROWS)
             what = " ".join(f"{event['type'].replace('_', ' ')}: {event['text']}".split()).removesuffix(":")
             line = f"{index + 1}.  {event['seconds']:.2f} s  {what}"[:120]

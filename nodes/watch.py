@@ -42,16 +42,16 @@ class PromptWatch(CacheProvider):
     def __init__(self, node_types: Collection[str]) -> None:
         self._node_types = node_types
         self._log_watch = _LogWatch(logging.WARNING)
+        self._pending: asyncio.Handle | None = None
 
     def on_prompt_start(self, prompt_id: str) -> None:
         # The prompt's progress registry does not exist yet. It does at the executor's next pause, before any node runs.
-        asyncio.get_running_loop().call_soon(self._begin, prompt_id)
+        self._pending = asyncio.get_running_loop().call_soon(self._begin)
 
-    def _begin(self, prompt_id: str) -> None:
-        registry = get_progress_state()
-        graph = registry.dynprompt
+    def _begin(self) -> None:
+        graph = get_progress_state().dynprompt
         ours = [node for node in graph.all_node_ids() if graph.get_node(node)["class_type"] in self._node_types]
-        if registry.prompt_id != prompt_id or not ours:
+        if not ours:
             return
         safety.begin_prompt()
         add_progress_handler(_NodeWatch(graph))
@@ -60,6 +60,8 @@ class PromptWatch(CacheProvider):
             feedback.show(node, feedback.notices())
 
     def on_prompt_end(self, prompt_id: str) -> None:
+        if self._pending:
+            self._pending.cancel()  # A prompt that fails before that pause must leave no marker behind.
         logging.getLogger().removeHandler(self._log_watch)
         safety.end_prompt()
 
