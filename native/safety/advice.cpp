@@ -81,6 +81,9 @@ std::vector<std::string> incident_steps(const Json& incident, const std::string&
         "Start ComfyUI with --disable-dynamic-vram and repeat the render, to rule weight paging in or out.");
   }
   if (field(incident, "safe_mode") == true) {
+    steps.emplace_back(
+        "Once safe mode is lifted, try 'keel precise' on the node. One affected card survived two renders on a kernel "
+        "of that kind.");
     steps.push_back(fmt::format(
         "To lift safe mode, use lift_incident on the Attention Diagnostics (Keel) node, or run `{} reset`", command));
   }

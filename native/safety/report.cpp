@@ -117,9 +117,9 @@ std::string hardware_text(const Json& device) {
 std::string render_text(const Json& usage) {
   if (!usage.is_object()) return "\n  none is recorded, or it did not finish";
   std::string text;
-  for (const auto& [key, form] : {std::pair{"calls", "\n  {} calls on {}"},
-                                  {"kernels", "\n  {} launched {}"},
-                                  {"fallbacks", "\n  {} fell back to PyTorch: {}"}}) {
+  for (const auto& [key, form] : {std::pair{"calls", "\n  calls on {1}: {0}"},
+                                  {"kernels", "\n  calls of the kernel {1}: {0}"},
+                                  {"fallbacks", "\n  fallbacks ({}): {}"}}) {
     for (const auto& item : field(usage, key).items())
       text += fmt::format(fmt::runtime(form), dump(item.value()), item.key());
   }

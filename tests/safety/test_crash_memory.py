@@ -37,7 +37,10 @@ def test_a_lost_card_costs_one_render_until_reset(gpu):
     for _ in range(2):
         backend, notice = gpu.run(NEXT_RENDER)
         assert backend == "pytorch"
-        assert all(part in notice for part in ("stopped answering in KSampler #3", "nvidia-smi -pl 150", " reset`"))
+        assert all(
+            part in notice
+            for part in ("stopped answering in KSampler #3", "nvidia-smi -pl 150", "keel precise", " reset`")
+        )
     assert gpu.json("reset")["message"].startswith("Safe mode is lifted")
     assert gpu.run(NEXT_RENDER) == ["int8", ""]
 
