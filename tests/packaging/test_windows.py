@@ -22,6 +22,8 @@ from sandbox import (
 pytestmark = needs_release
 VERSIONS = sorted(re.search(r"cp3(\d+)", path.name).expand(r"3.\1") for path in DIST.glob("*.pyd"))
 RELEASE_BUILD = ROOT / "build/release"
+# Wine 8 ends a process that uses WMI or CopyFile2. Python has other ways to both.
+AVOID_WINE_GAPS = "import sys, _winapi; sys.modules['_wmi'] = None; vars(_winapi).pop('CopyFile2', None)"
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +46,9 @@ def python(request, wine, tmp_path_factory):
     """The command that starts it. Its ._pth file makes it ignore PYTHONPATH, the working folder and a script's."""
     version = request.param
     folder = tmp_path_factory.mktemp("portable") / AWKWARD_NAME / "python_embeded"
-    # No headers, as in the portable build, and no WMI queries, which end the process under Wine 8.
-    left_out = shutil.ignore_patterns("include", "libs", "lib", "_wmi.pyd")
+    left_out = shutil.ignore_patterns("include", "libs", "lib")
     shutil.copytree(RELEASE_BUILD / f"python-windows-{version}", folder, ignore=left_out)
+    (folder / "sitecustomize.py").write_text(AVOID_WINE_GAPS)
     (folder / f"python{version.replace('.', '')}._pth").write_text(".\nDLLs\nLib\nimport site\n")
     target = ("--python-platform=windows", f"--python-version={version}", "--target", folder / "Lib/site-packages")
     uv("pip", "install", *target, "torch", *TEST_PACKAGES)
