@@ -29,6 +29,9 @@ def _time_backends(
     from keel_attention import bench
 
     try:
+        # The comparison runs other libraries' INT8 kernels too, which safe mode would not stop.
+        if device.type == "cuda" and safety.safe_mode_reason(device.index):
+            raise errors.Unsupported("safe mode keeps INT8 attention off this card.")
         if tune:
             bench.tune(device, feedback.progress_bar())
             tell("Tuned: 'keel auto' now chooses by this card's own timings.")

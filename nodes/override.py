@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from comfy.ldm.modules import attention as host
-from keel_attention.safety import gate
 
 from keel_attention import safety
+from keel_attention.safety import gate
 
 from . import adapter
 from .choices import Choice

@@ -4,8 +4,9 @@ import hosting
 import torch
 
 comfy = hosting.load_host()
-comfy.model_management.get_all_torch_devices = lambda: [torch.device("cuda", 0)]
 shown = hosting.listen()
+comfy.model_management.get_torch_device = lambda: torch.device("cuda", 0)
+comfy.model_management.get_all_torch_devices = lambda: [torch.device("cuda", 0)]
 progress = []
 comfy.utils.PROGRESS_BAR_HOOK = lambda done, total, *_preview, **_node: progress.append((done, total))
 kitchen_calls = []

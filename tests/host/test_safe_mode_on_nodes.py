@@ -55,6 +55,7 @@ def test_a_card_lost_under_comfy_kitchen_stays_on_pytorch_until_the_incident_is_
     comfyui(gpu, 'diagnostics(); render("comfy kitchen attention", then=lambda: os._exit(0))')
     gpu.reboot()
     script = """
+        assert diagnostics(compare_backends=True, tune=True).startswith("Nothing was timed: safe mode")
         for safe_mode in (True, True, False):
             say([render("comfy kitchen attention", safe_mode), len(kitchen_calls)])
         diagnostics(lift_incident=True)
