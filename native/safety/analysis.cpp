@@ -257,7 +257,8 @@ Json list_moments(const Files& files, const Failure& failure) {
   std::ranges::stable_sort(all, {}, [](const Found& found) { return std::pair(!found.time(), found.time()); });
   Json list = Json::array();
   for (const auto& [file, moment] : all) {
-    list.push_back({{"time", moment->time ? Json(format_time(*moment->time)) : Json()},
+    const std::optional<double> time = moment->time;
+    list.push_back({{"time", time ? Json(format_time(*time)) : Json()},
                     {"source", file->kind},
                     {"type", moment->kind},
                     {"text", moment->text}});

@@ -47,8 +47,11 @@ Marker::Marker(Store& store, const Json& header)
 }
 
 Marker::~Marker() {
-  store_.remove(name_);
-  sync_file(store_.path("markers"));
+  try {
+    store_.remove(name_);
+    sync_file(store_.path("markers"));
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the marker stays, and the next start reports it.
+  }
 }
 
 void Marker::update(const Json& header) { store_.write(name_, header); }

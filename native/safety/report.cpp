@@ -177,9 +177,9 @@ std::string report_text(const Json& report) {
   if (!steps_shown) text += number_steps(field(incident, "next_steps"), "  ");
   if (!field(report, "comparison").empty()) text += "\n\nSpeed and error";
   for (const Json& row : field(report, "comparison")) {
-    const auto error = number_of(row, "error");
-    text += fmt::format("\n  {:16} {}, error {}", show(row, "backend"), show(row, "ms", " ms"),
-                        error ? fmt::format("{:.2f}%", 100 * *error) : show(row, "error"));
+    const std::string figures =
+        fmt::format("{}, error {:.2f}%", show(row, "ms", " ms"), 100 * number_of(row, "error").value_or(0));
+    text += fmt::format("\n  {:16} {}", show(row, "backend"), number_of(row, "error") ? figures : show(row, "note"));
   }
   for (const Json& device : report["devices"]) text += hardware_text(device);
   return text;

@@ -5,7 +5,7 @@
 #include <bit>
 #include <chrono>
 #include <cstring>
-#include <set>
+#include <map>
 #include <thread>
 #include <vector>
 
@@ -115,14 +115,14 @@ CUresult cuCtxPopCurrent(CUcontext*) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  *module = std::bit_cast<CUmodule>(image);
+  *module = static_cast<CUmodule>(const_cast<void*>(image));
   return status();
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
-  static std::set<std::string> names;
+  static std::map<std::string, std::string> names;
   if (fault_of(name) == "missing") return CUDA_ERROR_NO_BINARY_FOR_GPU;
-  *function = std::bit_cast<CUfunction>(&*names.insert(name).first);
+  *function = reinterpret_cast<CUfunction>(&(names[name] = name));
   return status();
 }
 
@@ -131,7 +131,7 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return stat
 CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                         CUstream, void** arguments, void**) {
   if (status() != CUDA_SUCCESS) return status();
-  const std::string& name = *std::bit_cast<const std::string*>(function);
+  const std::string& name = *reinterpret_cast<const std::string*>(function);
   const auto& params = *static_cast<const keel::Params*>(arguments[0]);
   std::ofstream(keel::fake::folder() / "launches.txt", std::ios::app) << without_prefix(name) + "\n";
   keel::reference::run(name, params);

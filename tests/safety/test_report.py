@@ -54,6 +54,12 @@ def test_a_shell_sees_what_the_last_render_used(gpu):
     assert "peak scratch 1.0 MB" in gpu.cli("report").stdout
 
 
+def test_a_comparison_shows_figures_or_why_there_are_none(gpu):
+    rows = [{"backend": "int8", "ms": 1.5, "error": 0.0165}, {"backend": "sage", "note": "out of memory"}]
+    (text,) = gpu.run(f"say(safety.report(comparison={rows}).text)")
+    assert "1.5 ms, error 1.65%" in text and "out of memory" in text
+
+
 def test_the_report_names_no_user_and_no_home(gpu):
     home = gpu.folder / "Zoë Smith"
     home.write_text("a file in the way", encoding="utf-8")
