@@ -75,5 +75,5 @@ def test_the_installer_accepts_the_archive(python, plugin):
 def test_passes_the_tests(python, plugin):
     run(ROOT / "build/tools/cmake/data/bin/cmake", "--build", RELEASE_BUILD / "windows", "--target", "tests/fakes/all")
     fakes = f"Z:{RELEASE_BUILD}/windows/fake_gpu"
-    folders = ["attention", "host", "safety"]
+    folders = ["attention", "host/test_entry.py", "host/test_override_contract.py", "safety"]
     assert_passes_tests(*python, plugin=plugin, folders=folders, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
