@@ -5,9 +5,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from . import compiled
+from . import compiled, dispatch
 from .arguments import Call, check_choice, checked_call
-from .dispatch import dispatch
+
+_MOST_KNOWN = 1024
+_known: dict[object, tuple[tuple[Any, ...], dispatch.Route]] = {}
 
 
 @overload
@@ -36,8 +38,7 @@ def attention(  # type: ignore[misc]
     `kernel` forces "portable" or "hopper". `scratch_limit` is in bytes, 128 MiB by default. `return_lse` adds each
     row's log-sum-exp: natural log, float32, [batch, heads, rows].
     """
-    call = checked_call(q, k, v, attn_mask, scale, is_causal, return_lse, scratch_limit)
-    out, lse = _run(call, backend, kernel, may_fall_back=False)
+    out, lse = _run(q, k, v, attn_mask, scale, is_causal, return_lse, scratch_limit, backend, kernel, False)
     return out if lse is None else (out, lse)
 
 
@@ -54,11 +55,52 @@ def attend(
     scratch_limit: int | None = None,
 ) -> Tensor:
     """As `attention`, but a call that "int8" or "precise" cannot take goes to PyTorch, with a line in the log."""
-    call = checked_call(q, k, v, attn_mask, scale, is_causal, False, scratch_limit)
-    return _run(call, backend, kernel, may_fall_back=True)[0]
+    return _run(q, k, v, attn_mask, scale, is_causal, False, scratch_limit, backend, kernel, True)[0]
 
 
-def _run(call: Call, backend: str, kernel: str | None, may_fall_back: bool) -> tuple[Tensor, Tensor | None]:
+def forget_routes() -> None:
+    """For after the size rule has changed."""
+    _known.clear()
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    causal: bool,
+    return_lse: bool,
+    limit: int | None,
+    backend: str,
+    kernel: str | None,
+    may_fall_back: bool,
+) -> tuple[Tensor, Tensor | None]:
+    compiling = torch.compiler.is_compiling()
+    signature = None
+    if not compiling and mask is None:
+        # A model repeats a few calls thousands of times, and checking one costs more than a short call's kernels.
+        try:
+            signature = (
+                (q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype),
+                (q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15),
+                torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
+                (scale, causal, return_lse, limit, backend, kernel, may_fall_back),
+                (type(scale), type(causal), type(return_lse), type(limit)),
+            )
+            known = _known.get(signature)
+        except (AttributeError, TypeError, RuntimeError):  # The checks below say what is wrong.
+            signature = known = None
+        if known:
+            return dispatch.follow(Call(q, k, v, None, *known[0]), known[1])
+
+    call = checked_call(q, k, v, mask, scale, causal, return_lse, limit)
     check_choice(backend, kernel)
-    route = compiled.dispatch if torch.compiler.is_compiling() else dispatch
-    return route(call, backend, kernel, may_fall_back)
+    if compiling:
+        return compiled.traced(call, backend, kernel, may_fall_back)
+    way = dispatch.route(call, backend, kernel, may_fall_back)
+    if signature:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        _known[signature] = (call.scale, causal, return_lse, call.scratch_limit, call.shape), way
+    return dispatch.follow(call, way)

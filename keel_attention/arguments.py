@@ -27,6 +27,10 @@ class Call:
     scratch_limit: int
     shape: tuple[int, int, int, int, int, int]  # batch, heads, key heads, queries, keys, head size
 
+    def mask_shape(self) -> tuple[int, ...]:
+        """Its batch, heads and queries, or zeros."""
+        return (0, 0, 0) if self.mask is None else tuple(self.mask.shape[:3])
+
     def output_strides(self) -> tuple[int, int, int, int]:
         """[batch, heads, queries, dim] over [batch, queries, heads, dim] storage, which models reshape for free."""
         _, heads, _, queries, _, _ = self.shape

@@ -22,16 +22,26 @@ _PIECE_SECONDS = 0.25
 _FEWEST_ROWS = 16
 
 
-def run(call: Call) -> tuple[Tensor, Tensor | None]:
-    if 0 in call.shape or (call.v.shape[3] == 0 and not call.return_lse):
-        return call.new_output().zero_(), call.new_lse().fill_(-math.inf) if call.return_lse else None
-    budget = _piece_operations(call.q.device, call.q.dtype)
-    if _safe_as_it_is(call) and _operations(call) <= budget:
+def takes_whole(call: Call) -> bool:
+    """Whether PyTorch can be given the tensors as they are, in one short call."""
+    return (
+        0 not in call.shape
+        and _safe_as_it_is(call)
+        and _operations(call) <= _piece_operations(call.q.device, call.q.dtype)
+    )
+
+
+def run(call: Call, whole: bool) -> tuple[Tensor, Tensor | None]:
+    """`whole` is what `takes_whole` gave."""
+    if whole:
         try:
-            return in_one_piece(call)
+            return exact.attend(call.q, call.k, call.v, call.mask, call.scale, call.causal), None
         except torch.OutOfMemoryError:
             pass
+    if 0 in call.shape:
+        return call.new_output().zero_(), call.new_lse().fill_(-math.inf) if call.return_lse else None
 
+    budget = _piece_operations(call.q.device, call.q.dtype)
     out = call.new_output()
     lse = call.new_lse() if call.return_lse else None
     slots, rows = _piece_size(call, budget)
@@ -46,7 +56,9 @@ def run(call: Call) -> tuple[Tensor, Tensor | None]:
 
 
 def in_one_piece(call: Call) -> tuple[Tensor, Tensor | None]:
-    return _piece(call, *(tensor.to(_common_dtype(call)) for tensor in (call.q, call.k, call.v)), call.mask, 0)
+    """With no guards, for torch.compile to trace."""
+    q, k, v = (tensor.to(_common_dtype(call)) for tensor in (call.q, call.k, call.v))
+    return _piece(call, q, k, v, call.mask, 0)
 
 
 def _piece(
@@ -81,10 +93,10 @@ def _reach(tensor: Tensor) -> int:
 
 def _fits_kernels(tensor: Tensor) -> bool:
     batch, heads, rows, dim = tensor.shape
-    batch_stride, head_stride, row_stride, column_stride = tensor.stride()
+    batch_stride, head_stride, row_stride, column_stride = (tensor.stride(axis) for axis in range(4))
     reach = (batch - 1) * batch_stride + (heads - 1) * head_stride + (rows - 1) * row_stride + dim
-    strides = (batch > 1 and batch_stride) | (heads > 1 and head_stride) | row_stride | tensor.storage_offset()
-    return column_stride == 1 and reach < _INDEX_LIMIT and (strides % 8 == 0 or dim % 8 != 0)
+    strides = (batch > 1 and batch_stride) | (heads > 1 and head_stride) | row_stride
+    return column_stride == 1 and reach < _INDEX_LIMIT and (strides % 8 == tensor.data_ptr() % 16 == 0 or dim % 8 != 0)
 
 
 def _operations(call: Call) -> int:

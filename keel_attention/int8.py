@@ -1,6 +1,8 @@
 """Runs a call on Keel's own arithmetic: C++ plans it, torch allocates, and the operator launches."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -24,35 +26,43 @@ class _Plan(NamedTuple):
     steps_per_piece: int
 
 
-def obstacle(call: Call) -> str | None:
-    """Why no kernel takes these tensors, whatever their sizes."""
+def require_kernel(call: Call) -> None:
+    """Raises Unsupported if no kernel takes these tensors, whatever their sizes."""
     q = call.q
     if not (q.is_cuda and torch.version.hip is None) and not q.is_cpu:
-        return f"INT8 attention needs an NVIDIA GPU, and the tensors are on {q.device.type}"
+        raise Unsupported(f"INT8 attention needs an NVIDIA GPU, and the tensors are on {q.device.type}")
     if not q.dtype == call.k.dtype == call.v.dtype:
-        return "q, k and v have different dtypes"
+        raise Unsupported("q, k and v have different dtypes")
     if q.dtype not in KERNEL_DTYPES or (call.mask is not None and call.mask.dtype == torch.float64):
-        return "float64 has no INT8 kernel"
+        raise Unsupported("float64 has no INT8 kernel")
     if call.v.shape[3] != call.shape[5]:
-        return "v's head size differs from q's"
+        raise Unsupported("v's head size differs from q's")
     if call.needs_gradients():
-        return NEEDS_GRADIENTS
-    return None
+        raise Unsupported(NEEDS_GRADIENTS)
+    native.operator()
 
 
-def run(call: Call, backend: str, kernel: str | None) -> tuple[Tensor, Tensor | None]:
+@contextmanager
+def native_refusals() -> Iterator[None]:
+    module = native.load()
+    try:
+        yield
+    except module.Unsupported as reason:
+        raise Unsupported(str(reason)) from None
+
+
+def run(call: Call, device: int | None, backend: str, kernel: str | None) -> tuple[Tensor, Tensor | None]:
     """Raises Unsupported, or torch's own error if the output does not fit."""
     operator = native.operator()
     q = call.q
-    device = q.get_device() if q.is_cuda else None
-    mask_shape = (0, 0, 0) if call.mask is None else call.mask.shape[:3]
-    problem = (device, call.shape, mask_shape, call.causal, backend == "precise")
+    problem = (device, call.shape, call.mask_shape(), call.causal, backend == "precise")
     plan = _admitted_plan(problem, kernel, call.scratch_limit)
 
     out = call.new_output()
     lse = call.new_lse() if call.return_lse else None
     plan, scratch = _with_scratch(q, plan, problem)
-    gate.note_call(device, backend, plan.kernel, call.shape, plan.scratch_bytes, None)
+    kernel = "reference" if device is None else plan.kernel
+    gate.note_call(device, backend, kernel, call.shape, plan.scratch_bytes, None)
 
     stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
     mask = _ABSENT if call.mask is None else call.mask
@@ -73,7 +83,7 @@ def _admitted_plan(problem: tuple[Any, ...], kernel: str | None, limit: int) -> 
     first_refusal = None
     while True:
         try:
-            plan = _plan(problem, kernel or "", limit, size_rule.preferred_kernel(device), refused)
+            plan = _plan(problem, kernel or "", limit, size_rule.rule(device).kernel, refused)
         except Unsupported:
             if first_refusal is None:
                 raise
@@ -86,13 +96,11 @@ def _admitted_plan(problem: tuple[Any, ...], kernel: str | None, limit: int) -> 
 
 @functools.lru_cache(maxsize=512)
 def _plan(problem: tuple[Any, ...], kernel: str, limit: int, preferred: str, refused: tuple[str, ...]) -> _Plan:
-    module = native.load()
     device, *rest = problem
-    try:
-        card = None if device is None else native.card(device)
-        made = module.plan(card, *rest, kernel, limit, preferred, refused)
-    except module.Unsupported as reason:
-        raise Unsupported(str(reason)) from None
+    with native_refusals():
+        made = native.load().plan(
+            None if device is None else native.card(device), *rest, kernel, limit, preferred, refused
+        )
     return _Plan(made.kernel, tuple(made.arguments), made.scratch_bytes, made.steps, made.steps_per_piece)
 
 

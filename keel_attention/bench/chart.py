@@ -18,8 +18,12 @@ _COLOURS = {
 _WIDTH, _MARGIN, _BARS, _PANEL = 1100, 20, 200, 300
 
 
-def _text(x: float, y: float, text: str, attributes: str = "") -> str:
-    return f'<text transform="translate({x:.1f} {y:.1f})" {attributes}>{escape(text)}</text>'
+def _text(x: float, y: float, text: str, attributes: str = "", turn: int = 0) -> str:
+    return f'<text transform="translate({x:.1f} {y:.1f}) rotate({turn})" {attributes}>{escape(text)}</text>'
+
+
+def _box(x: float, y: float, width: float, height: float, backend: str) -> str:
+    return f'<rect x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{_COLOURS[backend]}"/>'
 
 
 def _panel(top: int, title: str, bars: list[tuple[str, str, float]], backends: list[str]) -> Iterator[str]:
@@ -33,9 +37,9 @@ def _panel(top: int, title: str, bars: list[tuple[str, str, float]], backends: l
         yield _text(_MARGIN + index * span + width * len(backends) / 2, floor + 16, group, 'text-anchor="middle"')
     for group, backend, value in bars:
         x, height = _MARGIN + groups.index(group) * span + backends.index(backend) * width, _BARS * value / tallest
-        yield f'<rect x="{x:.1f}" y="{floor - height:.1f}" width="{width - 1:.1f}" height="{height:.1f}" fill="{_COLOURS[backend]}"/>'
+        yield _box(x, floor - height, width - 1, height, backend)
         label = f"{value:.0f}" if value >= 100 else f"{value:.2g}"
-        yield f'<text transform="translate({x + width / 2 + 3:.1f} {floor - height - 3:.1f}) rotate(-90)" font-size="10">{label}</text>'
+        yield _text(x + width / 2 + 3, floor - height - 3, label, 'font-size="10"', turn=-90)
 
 
 def draw(title: str, speed: list[Row], accuracy: list[Row]) -> str:
@@ -44,7 +48,7 @@ def draw(title: str, speed: list[Row], accuracy: list[Row]) -> str:
     backends = [name for name in _COLOURS if any(backend == name for _, backend, _ in speeds + errors)]
     parts = ['<rect width="100%" height="100%" fill="white"/>', _text(_MARGIN, 28, title, 'font-size="17"')]
     for index, name in enumerate(backends):
-        parts.append(f'<rect x="{_MARGIN + index * 130}" y="42" width="12" height="12" fill="{_COLOURS[name]}"/>')
+        parts.append(_box(_MARGIN + index * 130, 42, 12, 12, name))
         parts.append(_text(_MARGIN + index * 130 + 17, 53, name))
     parts += _panel(85, "Speed of a whole call, TOPS (higher is better)", speeds, backends)
     parts += _panel(85 + _PANEL, "Error against float64, % (lower is better)", errors, backends)

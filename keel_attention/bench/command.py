@@ -54,9 +54,10 @@ def run(args: argparse.Namespace) -> int:
 
     print(f"{result['device']}, torch {result['torch']}", file=stream)
     names = [name for name in SHAPES if name != "small"] if "all" in shapes else shapes
-    result["speed"] = [row for name in names for row in shown(suite.speed(name, SHAPES[name], field, device))]
-    del field["keel auto"]
-    result["accuracy"] = shown(suite.accuracy(30_000 if on_gpu else 2_048, field, device))
+    with suite.recorded("bench"):
+        result["speed"] = [row for name in names for row in shown(suite.speed(name, SHAPES[name], field, device))]
+        del field["keel auto"]
+        result["accuracy"] = shown(suite.accuracy(30_000 if on_gpu else 2_048, field, device))
 
     text = json.dumps(result, indent=2)
     data.write_text(text + "\n", encoding="utf-8")

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..api import attention
+from ..safety import safe_mode_reason
 
 Attention = Callable[..., Tensor]  # (q, k, v, attn_mask=None)
 
@@ -39,14 +40,16 @@ _PEERS = {"comfy-kitchen": ("comfy_kitchen", _kitchen), "SageAttention": ("sagea
 
 
 def contenders(device: torch.device) -> dict[str, Attention]:
-    found: dict[str, Attention] = {"keel auto": attention}
+    keel: Attention = attention
+    found = {"keel auto": keel}
     if device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0):
-        found["keel hopper"] = functools.partial(attention, backend="int8", kernel="hopper")
-    found["keel portable"] = functools.partial(attention, backend="int8", kernel="portable")
-    found["keel precise"] = functools.partial(attention, backend="precise")
+        found["keel hopper"] = functools.partial(keel, backend="int8", kernel="hopper")
+    found["keel portable"] = functools.partial(keel, backend="int8", kernel="portable")
+    found["keel precise"] = functools.partial(keel, backend="precise")
     found["pytorch"] = scaled_dot_product_attention
     if device.type == "cuda":
         found["cuDNN"] = _cudnn
+    if device.type == "cuda" and not safe_mode_reason(device.index or 0):  # The peers' kernels do not ask the gate.
         found |= {name: function for name, (package, function) in _PEERS.items() if importlib.util.find_spec(package)}
     return found
 

@@ -4,13 +4,20 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "bindings/operator.h"
-#include "runtime/planner.h"
+#include "runtime/speed_model.h"
 
 namespace py = pybind11;
 using namespace pybind11::literals;
 
 namespace keel {
 namespace {
+
+using Sizes = std::array<std::int64_t, 6>;
+using MaskSizes = std::array<std::int64_t, 3>;
+
+Problem problem_of(const Sizes& shape, const MaskSizes& mask = {}, bool causal = false) {
+  return {{shape[0], shape[1], shape[2], shape[3], shape[4], shape[5]}, {mask[0], mask[1], mask[2]}, causal};
+}
 
 // What Python needs to run a plan through the operator.
 struct Recipe {
@@ -30,9 +37,9 @@ DeviceInfo usable_card(int device) {
   return card;
 }
 
-Recipe plan(const std::optional<DeviceInfo>& card, const std::array<std::int64_t, 6>& shape,
-            const std::array<std::int64_t, 3>& mask, bool causal, bool precise, std::string_view kernel,
-            std::int64_t scratch_limit, std::string_view preferred, const std::vector<std::string>& refused) {
+Recipe plan(const std::optional<DeviceInfo>& card, const Sizes& shape, const MaskSizes& mask, bool causal, bool precise,
+            std::string_view kernel, std::int64_t scratch_limit, std::string_view preferred,
+            const std::vector<std::string>& refused) {
   const Problem problem{
       {shape[0], shape[1], shape[2], shape[3], shape[4], shape[5]}, {mask[0], mask[1], mask[2]}, causal};
   const Needs needs{problem.shape.dim, precise, causal || problem.mask.batch > 0, kernel, preferred, refused};
@@ -46,6 +53,14 @@ Recipe plan(const std::optional<DeviceInfo>& card, const std::array<std::int64_t
           made.scratch_bytes(),
           made.steps(),
           steps_per_piece(made, machine)};
+}
+
+SpeedModel speed_model(const DeviceInfo& card, std::string kernel,
+                       const std::vector<std::tuple<Sizes, double, double>>& rows) {
+  std::vector<Timing> timings;
+  timings.reserve(rows.size());
+  for (const auto& [shape, int8, pytorch] : rows) timings.push_back({problem_of(shape).shape, int8, pytorch});
+  return {card, std::move(kernel), timings};
 }
 
 py::list kernels() {
@@ -68,7 +83,7 @@ void bind_attention(py::module_& module) {
                  "sm_" + std::to_string(capability), {}, capability, multiprocessors, clock_khz, shared_bytes};
            }),
            "capability"_a, "multiprocessors"_a, "clock_khz"_a, "shared_bytes"_a)
-      .def_readonly("name", &DeviceInfo::name)
+      .def_readonly("uuid", &DeviceInfo::uuid)
       .def_readonly("capability", &DeviceInfo::capability);
   py::class_<Recipe>(module, "Recipe")
       .def_readonly("kernel", &Recipe::kernel)
@@ -76,10 +91,18 @@ void bind_attention(py::module_& module) {
       .def_readonly("scratch_bytes", &Recipe::scratch_bytes)
       .def_readonly("steps", &Recipe::steps)
       .def_readonly("steps_per_piece", &Recipe::steps_per_piece);
+  py::class_<SpeedModel>(module, "SpeedModel")
+      .def(py::init(&speed_model))
+      .def(
+          "objection",
+          [](const SpeedModel& model, const Sizes& shape, const MaskSizes& mask, bool causal, bool slow) {
+            return model.objection(problem_of(shape, mask, causal), slow);
+          },
+          "shape"_a, "mask"_a = MaskSizes{}, "causal"_a = false, "slow_in_pytorch"_a = false);
 
   module.def("usable_card", usable_card);
-  module.def("plan", plan, "card"_a, "shape"_a, "mask"_a = std::array<std::int64_t, 3>{}, "causal"_a = false,
-             "precise"_a = false, "kernel"_a = "", "scratch_limit"_a = kDefaultScratchLimit, "preferred"_a = "",
+  module.def("plan", plan, "card"_a, "shape"_a, "mask"_a = MaskSizes{}, "causal"_a = false, "precise"_a = false,
+             "kernel"_a = "", "scratch_limit"_a = kDefaultScratchLimit, "preferred"_a = "",
              "refused"_a = std::vector<std::string>{});
   module.def("kernels", kernels);
   module.def("register_operator", register_operator);

@@ -76,6 +76,13 @@ KEEL_DEVICE void with_element(DType dtype, Body body) {
   }
 }
 
+// For code that is rarely run, or run once: it is a third of the size.
+KEEL_DEVICE float load_element(const std::byte* at, DType dtype) {
+  if (dtype == DType::kFloat32) return Element<DType::kFloat32>::load(at);
+  const std::uint32_t half = __ldg(reinterpret_cast<const std::uint16_t*>(at));
+  return dtype == DType::kFloat16 ? Element<DType::kFloat16>::widen(half) : Element<DType::kBFloat16>::widen(half);
+}
+
 // Calls `body` with a function that reads an entry of such a mask as a bias in log2 units.
 template <class Body>
 KEEL_DEVICE void with_mask_reader(DType dtype, Body body) {

@@ -7,11 +7,21 @@ namespace keel {
 
 // Block sizes of the kernels around attention.
 constexpr int kStatisticsThreads = 512;
+constexpr int kStatisticsBlocks = 3;  // For each slot: Q, K and V.
 constexpr int kCoverThreads = 256;
 constexpr int kMergeThreads = 128;  // A warp for each row.
 
-// Each slot's per-channel factors.
-enum Statistic : std::uint8_t { kKeyMean, kKeyFactor, kQueryFactor, kValueFactor, kValueScale, kStatistics };
+// Each slot's per-channel factors. Balancing multiplies K by Q's root and divides it by its own, and Q likewise.
+enum Statistic : std::uint8_t {
+  kKeyMean,
+  kQueryRoot,    // The square root of the channel's RMS.
+  kQueryFactor,  // The rotation's sign over that root.
+  kKeyRoot,
+  kKeyFactor,
+  kValueScale,   // The channel's RMS.
+  kValueFactor,  // One over that.
+  kStatistics,
+};
 
 // What a tile needs beyond its two scales. Most tiles need none of it.
 enum TileFlag : std::uint8_t {
@@ -81,10 +91,10 @@ struct Slot {
 
 // The `index`th of `count` rows sampled from the queries that use a slot, or null.
 KEEL_SHARED const std::byte* sampled_query(const Params& p, const Slot& slot, int index, int count) {
-  const std::int64_t sharing = p.shape.sharing();
-  const std::int64_t row = sampled_row(index, count, sharing * p.shape.queries);
-  const std::int64_t head = row / p.shape.queries;
-  return head < sharing ? p.q.row(slot.batch, slot.kv_head * sharing + head, row - head * p.shape.queries) : nullptr;
+  const std::uint32_t sharing = p.shape.sharing();
+  const std::uint32_t head = slot.kv_head * sharing + static_cast<std::uint32_t>(index) % sharing;
+  const std::int64_t row = sampled_row(index, count, p.shape.queries);
+  return row < p.shape.queries ? p.q.row(slot.batch, head, row) : nullptr;
 }
 
 // One attention block's share: some rows of one head, against a run of tiles. Neighbouring blocks read the same tiles.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/elements.cuh"
+#include "kernels/ptx/copy.cuh"
 
 namespace keel {
 
@@ -27,44 +28,55 @@ struct Row {
 
   KEEL_DEVICE static int channel(int i) { return i / 8 * 32 + quad_lane() * 8 + i % 8; }
 
+  KEEL_DEVICE static void prefetch(const std::byte* source, const View& view, int dim) {
+    const int first = quad_lane() * kSize;
+    if (first < dim) ptx::prefetch_to_l2(source + first * view.column_stride);
+  }
+
   // Loads several rows at once, so that all their reads are in flight together. A null source gives zeros.
   template <int kRows>
   KEEL_DEVICE static void load(Row (&rows)[kRows], const std::byte* const (&sources)[kRows], const View& view,
                                int dim) {
-    with_element(view.dtype, [&](auto element) {
-      if (view.vectorised) {
+    if (view.vectorised) {
+      with_element(view.dtype, [&](auto element) {
         KEEL_UNROLLED for (int r = 0; r < kRows; ++r) {
           KEEL_UNROLLED for (int i = 0; i < kSize; i += 8) {
             element.load_run(rows[r].x + i, sources[r] + channel(i) * element.kBytes, sources[r] && channel(i) < dim);
           }
         }
-      } else {
-        KEEL_UNROLLED for (int r = 0; r < kRows; ++r) {
-          const std::byte* at = sources[r] + channel(0) * view.column_stride;
-          const int limit = sources[r] ? dim - channel(0) : 0;
-          KEEL_UNROLLED for (int i = 0; i < kSize; ++i) {
-            rows[r].x[i] = i / 8 * 32 + i % 8 < limit ? element.load(at) : 0;
-            at += (i % 8 == 7 ? 25 : 1) * view.column_stride;
-          }
+      });
+      return;
+    }
+#pragma unroll 1
+    for (int first = channel(0); first < kDim; first += 32) {
+      KEEL_UNROLLED for (int r = 0; r < kRows; ++r) {
+        rows[r].shift();
+        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
+          const bool there = sources[r] && first + i < dim;
+          rows[r].x[kSize - 8 + i] =
+              there ? load_element(sources[r] + (first + i) * view.column_stride, view.dtype) : 0;
         }
       }
-    });
+    }
   }
 
-  // Stores into a row of adjacent elements.
-  KEEL_DEVICE void store(std::byte* destination, DType dtype, bool vectorised, int dim) const {
-    with_element(dtype, [&](auto element) {
-      if (vectorised) {
-        KEEL_UNROLLED for (int i = 0; i < kSize; i += 8) {
-          if (channel(i) < dim) element.store_run(destination + channel(i) * element.kBytes, x + i);
+  // Stores into a row of adjacent elements, and leaves this row undefined.
+  KEEL_DEVICE void store(std::byte* destination, DType dtype, bool vectorised, int dim) {
+#pragma unroll 1
+    for (int first = channel(0); first < dim; first += 32) {
+      with_element(dtype, [&](auto element) {
+        std::byte* run = destination + first * element.kBytes;
+        if (vectorised) return element.store_run(run, x);
+        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
+          if (first + i < dim) element.store(run + i * element.kBytes, x[i]);
         }
-      } else {
-        KEEL_UNROLLED for (int i = 0; i < kSize; ++i) {
-          if (channel(i) < dim) element.store(destination + channel(i) * element.kBytes, x[i]);
-        }
-      }
-    });
+      });
+      shift();
+    }
   }
+
+  // Drops the first run. With it a loop can walk the registers without being unrolled, which keeps the code small.
+  KEEL_DEVICE void shift() { KEEL_UNROLLED for (int i = 0; i + 8 < kSize; ++i) x[i] = x[i + 8]; }
 
   // Replaces each element by `combine(element, its channel's term)`.
   template <class Combine>

@@ -22,7 +22,7 @@ template <class To, class From>
 KEEL_SHARED To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof to);
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
   return to;
 }
 
@@ -44,9 +44,10 @@ KEEL_SHARED float scale_share(float peak, float largest) { return peak * factor_
 KEEL_SHARED constexpr int sample_size(int padded_dim) { return padded_dim > 128 ? 128 : 256; }
 
 // The `index`th of `count` rows spread over `rows`, jittered so that a video's frame period cannot line up with them.
+// Row 0, the usual attention sink, is always one.
 KEEL_SHARED std::int64_t sampled_row(int index, int count, std::int64_t rows) {
   if (rows <= count) return index;
-  const auto jitter = static_cast<std::int64_t>(((static_cast<std::uint32_t>(index) + 1) * 0x9E3779B9U) >> 24U);
+  const auto jitter = static_cast<std::int64_t>((static_cast<std::uint32_t>(index) * 0x9E3779B9U) >> 24U);
   return (index * std::int64_t{256} + jitter) * rows / (count * std::int64_t{256});
 }
 

@@ -22,11 +22,10 @@ struct Variant {
   static constexpr int kSeedBytes = 256;
 
   [[nodiscard]] KEEL_SHARED constexpr int block_rows() const { return warps * 16; }
-  // Hopper's kernel has one more warpgroup, which loads.
-  [[nodiscard]] KEEL_SHARED constexpr int threads() const { return warps * 32 + (family == Family::kHopper ? 128 : 0); }
-  // Hopper keeps Q and its seeds in shared memory, ahead of the ring of tiles.
+  [[nodiscard]] KEEL_SHARED constexpr int threads() const { return warps * 32; }
+  // Hopper keeps Q, its scales and the seeds in shared memory, ahead of the ring of tiles.
   [[nodiscard]] KEEL_SHARED constexpr int ring_offset() const {
-    return family == Family::kHopper ? block_rows() * format.dim + kSeedBytes : 0;
+    return family == Family::kHopper ? block_rows() * (format.dim + 4) + kSeedBytes : 0;
   }
   [[nodiscard]] KEEL_SHARED constexpr int shared_bytes() const {
     return ring_offset() + stages * (format.tile_bytes() + 16);
@@ -48,10 +47,10 @@ inline constexpr auto kVariants = std::to_array<NamedVariant>({
     {"hopper_128",              "hopper_128",   {Family::kHopper,   {128, false}, false, 12,   4,     true}},
     {"hopper_128_masked",       "hopper_128",   {Family::kHopper,   {128, false}, true,  12,   4,     true}},
     {"portable_64",             "portable_64",  {Family::kPortable, { 64, false}, false, 12,   3,     false}},
-    {"portable_64_masked",      "portable_64",  {Family::kPortable, { 64, false}, true,  12,   3,     false}},
+    {"portable_64_masked",      "portable_64",  {Family::kPortable, { 64, false}, true,   8,   3,     false}},
     {"portable_64_precise",     "portable_64",  {Family::kPortable, { 64, true},  true,   8,   3,     false}},
-    {"portable_128_tma",        "portable_128", {Family::kPortable, {128, false}, false, 12,   3,     true}},
-    {"portable_128",            "portable_128", {Family::kPortable, {128, false}, false, 12,   3,     false}},
+    {"portable_128_tma",        "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     true}},
+    {"portable_128",            "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     false}},
     {"portable_128_masked",     "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     false}},
     {"portable_128_precise",    "portable_128", {Family::kPortable, {128, true},  true,   8,   3,     false}},
     {"portable_256_masked",     "portable_256", {Family::kPortable, {256, false}, true,   8,   3,     false}},

@@ -44,7 +44,7 @@ class Query {
     float centring = 0;
     for (int c = 0; c < p.padded_dim; ++c) {
       centring += row[c] * statistics_[kKeyMean * p.padded_dim + c];
-      row[c] *= statistics_[kQueryFactor * p.padded_dim + c];
+      row[c] = row[c] * statistics_[kQueryFactor * p.padded_dim + c] * statistics_[kKeyRoot * p.padded_dim + c];
     }
     if (p.lse != nullptr && work.split == 0) *lse_of(p, work.batch, work.head, index) = centring * p.scale;
     rotate(used);

@@ -35,11 +35,20 @@ Row mean(const std::vector<Row>& rows, Term term) {
   return sums;
 }
 
-// Each channel's mean distance from `centre`, floored.
-Row magnitudes(const Params& p, const std::vector<Row>& rows, const Row& centre) {
-  Row sizes = mean(rows, [&](float x, std::size_t c) { return std::fabs(x - centre[c]); });
+// Each channel's RMS distance from `centre`, floored.
+Row sizes_of(const Params& p, const std::vector<Row>& rows, const Row& centre) {
+  float largest = 0;
+  for (const Row& row : rows) largest = std::fmax(largest, peak(row));
+  const float shrink = factor_for(largest, 1);  // Squares must not overflow.
+  Row sizes = mean(rows, [&](float x, std::size_t c) {
+    const float distance = (x - centre[c]) * shrink;
+    return distance * distance;
+  });
   float average = 0;
-  for (const float size : sizes) average += size / static_cast<float>(p.shape.dim);
+  for (float& size : sizes) {
+    size = std::sqrt(size) * largest;
+    average += size / static_cast<float>(p.shape.dim);
+  }
   for (float& size : sizes) size = floored(size, average);
   return sizes;
 }
@@ -58,17 +67,17 @@ void gather_statistics(const Params& p) {
     };
     const std::vector<Row> keys = sample_keys(p.k);
     const Row key_mean = mean(keys, [](float x, std::size_t) { return x; });
-    const Row key_size = magnitudes(p, keys, key_mean);
-    const Row query_size = magnitudes(p, sample(p, p.q, [&](int i) { return sampled_query(p, slot, i, count); }), {});
-    const Row value_size = magnitudes(p, sample_keys(p.v), {});
+    const Row key_size = sizes_of(p, keys, key_mean);
+    const Row query_size = sizes_of(p, sample(p, p.q, [&](int i) { return sampled_query(p, slot, i, count); }), {});
+    const Row value_size = sizes_of(p, sample_keys(p.v), {});
 
     float* out = format_of(p).statistics(p, index);
     for (int c = 0; c < p.padded_dim; ++c) {
-      const float key_root = std::sqrt(key_size[c]);
-      const float query_root = std::sqrt(query_size[c]);
       out[kKeyMean * p.padded_dim + c] = key_mean[c];
-      out[kKeyFactor * p.padded_dim + c] = rotation_sign(c) * query_root / key_root;
-      out[kQueryFactor * p.padded_dim + c] = rotation_sign(c) * key_root / query_root;
+      out[kKeyRoot * p.padded_dim + c] = std::sqrt(key_size[c]);
+      out[kKeyFactor * p.padded_dim + c] = rotation_sign(c) / std::sqrt(key_size[c]);
+      out[kQueryRoot * p.padded_dim + c] = std::sqrt(query_size[c]);
+      out[kQueryFactor * p.padded_dim + c] = rotation_sign(c) / std::sqrt(query_size[c]);
       out[kValueScale * p.padded_dim + c] = value_size[c];
       out[kValueFactor * p.padded_dim + c] = 1 / value_size[c];
     }

@@ -76,7 +76,8 @@ class TilePacker {
 
   void pack_keys() {
     const Spread spread = survey(p_.k, [&](std::span<float> row) {
-      for (int c = 0; c < format_.dim; ++c) row[c] = (row[c] - statistic(kKeyMean, c)) * statistic(kKeyFactor, c);
+      for (int c = 0; c < format_.dim; ++c)
+        row[c] = (row[c] - statistic(kKeyMean, c)) * statistic(kKeyFactor, c) * statistic(kQueryRoot, c);
       rotate(row);
     });
     const bool own_scales = format_.precise || spread.uneven_keys();
@@ -94,10 +95,11 @@ class TilePacker {
       for (int c = 0; c < format_.dim; ++c) row[c] *= statistic(kValueFactor, c);
     });
     const float code = format_.precise ? 1 : kLargestCode;
-    if (spread.uneven_values()) header_.flags |= kValueGains;
+    const bool uneven = !format_.precise && spread.uneven_values();
+    if (uneven) header_.flags |= kValueGains;
     header_.value_scale = spread.largest / code;
     for (int key = 0; key < p_.tile_keys; ++key) {
-      const float gain = spread.uneven_values() ? spread.gain(peaks_[key]) : 1;
+      const float gain = uneven ? spread.gain(peaks_[key]) : 1;
       const float factor = factor_for(spread.largest / gain, code);
       biases_[key] -= std::log2(gain);
       write_term(kExcessGainTerm, key, gain - 1);

@@ -50,7 +50,7 @@ Plan::Plan(const Problem& problem, const NamedVariant& kernel, const Schedule& s
     throw std::invalid_argument("the schedule or the kernel does not fit the call");
   }
   require_indexable({shape.batch, shape.heads});
-  require_indexable({std::max(shape.queries, shape.keys)});
+  require_indexable({std::max(shape.queries, shape.keys) + kernel.variant.block_rows() + format.keys()});
 
   Params& p = params_;
   p.shape = shape;
@@ -68,7 +68,7 @@ Plan::Plan(const Problem& problem, const NamedVariant& kernel, const Schedule& s
   const std::int64_t mask_bands = problem.mask.queries > 1 ? p.row_blocks : 1;
   const std::int64_t partial_rows = schedule.splits > 1 ? shape.queries : 0;
   require_indexable({problem.mask.batch, problem.mask.heads, mask_bands, p.tiles});
-  require_indexable({schedule.group_slots, 2, p.tiles});
+  require_indexable({schedule.group_slots, kStatisticsBlocks, p.tiles});
   require_indexable(
       {schedule.group_slots, shape.sharing(), schedule.splits, std::max<std::int64_t>(p.row_blocks, partial_rows)});
 
@@ -118,7 +118,9 @@ void Plan::prepare(const Params& p, std::int64_t group, const Launcher& launch) 
     Params wider = p;
     wider.slots = static_cast<std::uint32_t>(
         std::min(schedule_.group_slots * schedule_.statistics_groups, p.shape.slots() - p.first_slot));
-    launch({"quantise", "keel_statistics_" + dim, grid(std::int64_t{2} * wider.slots, kStatisticsThreads)}, wider);
+    launch(
+        {"quantise", "keel_statistics_" + dim, grid(std::int64_t{kStatisticsBlocks} * wider.slots, kStatisticsThreads)},
+        wider);
   }
   const std::string pack = "keel_pack_" + dim + (format.precise ? "_precise" : "");
   launch({"quantise", pack, grid(std::int64_t{p.slots} * p.tiles, format.pack_threads())}, p);

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-import keel_attention
+import keel_attention.api
 
 pytest.register_assert_rewrite("judge")
 
@@ -47,5 +47,6 @@ def pytorch():
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def fresh_start():
     torch.manual_seed(0)
+    keel_attention.api.forget_routes()

@@ -69,7 +69,7 @@ def test_what_hidden_keys_hold_does_not_matter(int8, expand):
 @pytest.mark.parametrize("level", [-40_000.0, 5_000.0])
 def test_large_finite_biases_are_only_biases(attention, rows, level):
     q, k, v = noise()
-    bias = level + torch.randn(rows, 700)
+    bias = level + torch.randn(rows, 700) / 2
     assert_attends(attention(q, k, v, bias), q, k, v, bias)
 
 

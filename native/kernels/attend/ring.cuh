@@ -3,6 +3,7 @@
 
 #include "kernels/elements.cuh"
 #include "kernels/ptx/copy.cuh"
+#include "kernels/variants.h"
 
 namespace keel {
 
@@ -20,13 +21,18 @@ struct Turn {
 // Each stage has a "full" and an "empty" barrier. Nothing makes the warps keep step, so they drift apart, and one's
 // softmax runs under another's matrix products. With kBulk one warp fills a stage through the copy engine; without,
 // all kReaders threads share the copy.
-template <int kStages, int kStageBytes, int kReaders, bool kBulk>
+template <Variant kVariant>
 class Ring {
- public:
-  static constexpr int kBytes = kStages * (kStageBytes + 16);
+  static constexpr int kStages = kVariant.stages;
+  static constexpr int kStageBytes = kVariant.format.tile_bytes();
+  static constexpr int kReaders = kVariant.warps * 32;
+  static constexpr bool kBulk = kVariant.bulk;
+  static constexpr int kOffset = kVariant.ring_offset();
+  static_assert(kOffset + kStages * (kStageBytes + 16) == kVariant.shared_bytes());
 
+ public:
   // The block must synchronise before it uses the ring.
-  KEEL_DEVICE explicit Ring(std::byte* memory) : memory_(memory), base_(ptx::shared_address(memory)) {
+  KEEL_DEVICE explicit Ring(std::byte* shared) : memory_(shared + kOffset), base_(ptx::shared_address(memory_)) {
     if (threadIdx.x != 0) return;
     for (std::uint32_t stage = 0; stage < kStages; ++stage) {
       ptx::barrier_init(full(stage), kBulk ? 1 : kReaders);
@@ -40,8 +46,9 @@ class Ring {
   }
   [[nodiscard]] KEEL_DEVICE std::uint32_t address(Turn<kStages> turn) const { return base_ + turn.stage * kStageBytes; }
 
-  // Waits until the stage's last tile has been read, and starts to copy another into it.
-  KEEL_DEVICE void fill(Turn<kStages> turn, const std::byte* tile) const {
+  // Waits until the stage's last tile has been read, and starts to copy the `index`th of `tiles` into it.
+  KEEL_DEVICE void fill(Turn<kStages> turn, const std::byte* tiles, int index) const {
+    const std::byte* tile = tiles + std::int64_t{index} * kStageBytes;
     wait(empty(turn.stage), turn.parity ^ 1U);
     if constexpr (kBulk) {
       if (ptx::elected()) {

@@ -1,8 +1,10 @@
 // From a tile's integer dot products to the exponents of its softmax weights.
 #pragma once
 
-#include "kernels/layout.h"
+#include <climits>
+
 #include "kernels/row.cuh"
+#include "kernels/variants.h"
 
 namespace keel {
 
@@ -18,17 +20,13 @@ struct Exponents {
   float top[2];  // The logit that 255 stands for, in log2 units.
 };
 
-// Where a warp's scores lie in the call, for a mask that differs between queries.
+// What a mask that differs between queries means for a warp in one tile.
 struct ScoreMask {
   const Params& p;
-  const Work& work;
-  std::int64_t first_row;
-  std::int64_t first_key;
-  bool mixed;
-
-  [[nodiscard]] KEEL_DEVICE bool crosses_diagonal(int keys) const {
-    return p.causal && first_key + keys - 1 > first_row;
-  }
+  const std::byte* plane;  // This head's mask.
+  int first_row;
+  int first_key;
+  bool mixed;  // The mask must be read.
 };
 
 // One array of a tile's key terms, as this lane's scores need it.
@@ -53,6 +51,7 @@ template <int kKeys>
 struct Scores {
   static constexpr int kBands = kKeys / 8;
   int bits[kBands][4];
+  float largest[2];
 
   [[nodiscard]] KEEL_DEVICE float at(int band, int i) const { return __int_as_float(bits[band][i]); }
 
@@ -67,25 +66,28 @@ struct Scores {
     }
   }
 
-  // This lane's largest score in a row, if that is positive.
-  [[nodiscard]] KEEL_DEVICE int largest_bits(int row) const {
-    int largest = max(bits[0][2 * row], bits[0][2 * row + 1]);
-    KEEL_UNROLLED for (int band = 1; band < kBands; ++band) {
-      largest = __vimax3_s32(largest, bits[band][2 * row], bits[band][2 * row + 1]);
+  // Needs each row's largest score to be positive.
+  KEEL_DEVICE void find_largest() {
+    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+      int own = max(bits[0][2 * row], bits[0][2 * row + 1]);
+      KEEL_UNROLLED for (int band = 1; band < kBands; ++band) own =
+          __vimax3_s32(own, bits[band][2 * row], bits[band][2 * row + 1]);
+      largest[row] = __int_as_float(across_quad(own, [](int a, int b) { return max(a, b); }));
     }
-    return largest;
   }
 
-  template <bool kMasked>
+  template <Variant kVariant>
   KEEL_DEVICE Exponents exponents(const float (&query_scale)[2], const TileHeader& tile, const std::byte* terms,
                                   const ScoreMask& mask) {
+    // The portable kernel takes the maxima before it tests the flags, where they overlap its last products.
+    constexpr bool kEarly = kVariant.family == Family::kPortable;
     Exponents result;
-    const bool masked = kMasked && (mask.mixed || mask.crosses_diagonal(kKeys));
+    const bool masked = kVariant.masked && (mask.mixed || (mask.p.causal && mask.first_key + kKeys > mask.first_row));
     const float unit[2] = {query_scale[0] * tile.key_scale, query_scale[1] * tile.key_scale};
-    int largest[2] = {largest_bits(0), largest_bits(1)};
+    if constexpr (kEarly) find_largest();
 
-    if (tile.flags != 0 || masked) [[unlikely]] {
-      if ((tile.flags & kKeyScales) != 0 || masked) {
+    if (kVariant.format.precise || tile.flags != 0 || masked) [[unlikely]] {
+      if (kVariant.format.precise || (tile.flags & kKeyScales) != 0 || masked) {
         update(Terms(terms, kScaleTerm, kKeys),
                [](float score, int, float scale) { return (score - kOrigin) * scale; });
         update(Terms(terms, kBiasTerm, kKeys),
@@ -97,19 +99,15 @@ struct Scores {
       const float per_unit[2] = {__fdividef(1, fmaxf(unit[0], kFlattest)), __fdividef(1, fmaxf(unit[1], kFlattest))};
       update(Terms(terms, kBiasTerm, kKeys),
              [&](float score, int row, float bias) { return fmaf(bias, per_unit[row], score); });
-      KEEL_UNROLLED for (int row = 0; row < 2; ++row) largest[row] = largest_bits(row);
+      if constexpr (kEarly) find_largest();
     }
+    if constexpr (!kEarly) find_largest();
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      const float top = __int_as_float(across_quad(largest[row], [](int a, int b) { return max(a, b); }));
       result.slope[row] = slope_for(unit[row]);
-      result.intercept[row] = fmaf(-top, result.slope[row], kLog2LargestWeight);
-      result.top[row] = fmaf(top - kOrigin, unit[row], tile.bias);
+      result.intercept[row] = fmaf(-largest[row], result.slope[row], kLog2LargestWeight);
+      result.top[row] = fmaf(largest[row] - kOrigin, unit[row], tile.bias);
     }
     return result;
-  }
-
-  [[nodiscard]] KEEL_DEVICE float weight(const Exponents& e, int band, int i) const {
-    return ptx::exp2(fmaf(at(band, i), e.slope[i / 2], e.intercept[i / 2]));
   }
 
  private:
@@ -119,26 +117,36 @@ struct Scores {
   // At the upper limit, rounding Q and K has already moved the logits by tens.
   KEEL_DEVICE static float slope_for(float unit) { return fminf(fmaxf(unit, kFlattest), 0.25F); }
 
+  // One row and 32 keys at a time, in a real loop: unrolled, its loads would all start at once and take more registers
+  // than there are.
   KEEL_DEVICE void apply(const ScoreMask& mask) {
     const Params& p = mask.p;
-    const std::int64_t own_key = mask.first_key + quad_lane() * 2;
-    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      const std::int64_t query = min(mask.first_row + quad_index() + 8 * row, p.shape.queries - 1);
-      const std::int64_t end = p.causal ? min(query + 1, p.shape.keys) : p.shape.keys;
-      const int visible = static_cast<int>(max(min(end - own_key, std::int64_t{kKeys}), std::int64_t{0}));
-      const auto add = [&](auto read) {
-        const std::byte* entry = p.mask.row(mask.work.batch, mask.work.head, query) + own_key * p.mask.column_stride;
-        KEEL_UNROLLED for (int i = 0; i < 2 * kBands; ++i) {
-          const float bias = i / 2 * 8 + i % 2 < visible ? read(entry) : -kInfinity;
-          int& score = bits[i / 2][2 * row + i % 2];
-          score = __float_as_int(bias == -kInfinity ? bias : __int_as_float(score) + bias);
+    constexpr int kParts = kKeys / 32;
+#pragma unroll 1
+    for (int step = 0; step < 2 * kParts; ++step) {
+      const int key = mask.first_key + step / 2 * 32 + quad_lane() * 2;
+      const int query = min(mask.first_row + quad_index() + step % 2 * 8, static_cast<int>(p.shape.queries) - 1);
+      const int reach = min(p.causal ? query + 1 : INT_MAX, static_cast<int>(p.shape.keys)) - key;
+      float biases[8];
+      const auto gather = [&](auto read) {
+        const std::byte* entry = mask.plane + query * p.mask.row_stride + key * p.mask.column_stride;
+        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
+          biases[i] = i / 2 * 8 + i % 2 < reach ? read(entry) : -kInfinity;
           entry += (i % 2 == 0 ? 1 : 7) * p.mask.column_stride;
         }
       };
       if (mask.mixed) {
-        with_mask_reader(p.mask.dtype, add);
+        with_mask_reader(p.mask.dtype, gather);
       } else {
-        add([](const std::byte*) { return 0.F; });
+        gather([](const std::byte*) { return 0.F; });
+      }
+      const std::uint32_t now = ptx::held(1U << step);  // Opaque, or the compiler would index the registers by it.
+      KEEL_UNROLLED for (int which = 0; which < 2 * kParts; ++which) {
+        if ((now >> which & 1U) == 0) continue;
+        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
+          int& score = bits[which / 2 * 4 + i / 2][which % 2 * 2 + i % 2];
+          score = __float_as_int((biases[i] == -kInfinity ? 0 : __int_as_float(score)) + biases[i]);
+        }
       }
     }
   }

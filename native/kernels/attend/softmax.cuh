@@ -1,16 +1,14 @@
 // The running softmax of a warp's 16 rows.
 #pragma once
 
-#include "kernels/attend/scores.cuh"
+#include "kernels/attend/weights.cuh"
 
 namespace keel {
 
-// A tile's rounded weights as the PV operand, and what each row's products are worth.
-template <int kKeys, bool kPrecise>
-struct Weights {
-  static constexpr int kSteps = kKeys / (kPrecise ? 16 : 32);
-  std::uint32_t codes[kSteps][4];
-  float worth[2];
+// For each row, the factors that take a tile's weights and its products with V into the sums.
+struct Worth {
+  float weight[2];
+  float product[2];
 };
 
 // Each tile's weights are rounded against that tile's own maximum, so a weak tile keeps all 255 levels, and its product
@@ -21,37 +19,48 @@ struct Weights {
 template <int kDim, bool kPrecise>
 class Softmax {
  public:
-  template <int kKeys>
-  KEEL_DEVICE void weigh(Weights<kKeys, kPrecise>& weights, const Scores<kKeys>& scores, const Exponents& e,
-                         const TileHeader& tile, const std::byte* terms, bool tidy) {
-    const bool outgrown = e.top[0] - reference_[0] > kHeadroom || e.top[1] - reference_[1] > kHeadroom;
+  // What a tile whose rows reach `top` counts for in the sums.
+  KEEL_DEVICE Worth admit(const float (&top)[2], float value_scale, bool tidy) {
+    const bool outgrown = top[0] - reference_[0] > kHeadroom || top[1] - reference_[1] > kHeadroom;
     if (__any_sync(ptx::kWholeWarp, outgrown) || tidy) [[unlikely]]
-      rebase(e.top);
-    const float share[2] = {ptx::exp2(e.top[0] - reference_[0]), ptx::exp2(e.top[1] - reference_[1])};
-    KEEL_UNROLLED for (int row = 0; row < 2; ++row) weights.worth[row] = share[row] * (tile.value_scale * kLift);
-    if ((tile.flags & kValueGains) != 0) [[unlikely]] {
-      round<true>(weights, scores, e, terms, share);
-    } else {
-      round<false>(weights, scores, e, terms, share);
+      rebase(top);
+    Worth worth;
+    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+      worth.weight[row] = ptx::exp2(top[row] - reference_[row]);
+      worth.product[row] = worth.weight[row] * (value_scale * kLift);
     }
+    return worth;
+  }
+
+  // Takes a tile's weights into the denominator.
+  template <int kKeys, bool kGains>
+  KEEL_DEVICE void count(const Weights<kKeys, kPrecise, kGains>& weights, const Worth& worth) {
+    if constexpr (kGains || kPrecise) count_unrounded(weights.unrounded, worth);
+    if constexpr (!kPrecise) {
+      KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+        total_[row] = fmaf(static_cast<float>(weights.rounded[row]), worth.weight[row], total_[row]);
+        offset_[row] = fmaf(__uint_as_float(weights.rounded[row]), worth.product[row], offset_[row]);
+      }
+    }
+  }
+
+  KEEL_DEVICE void count_unrounded(const float (&sums)[2], const Worth& worth) {
+    KEEL_UNROLLED for (int row = 0; row < 2; ++row) total_[row] = fmaf(sums[row], worth.weight[row], total_[row]);
   }
 
   // Takes in the product of a tile's weights and a band of 8 of V's channels.
-  KEEL_DEVICE void add(int band, const int (&product)[4], const float (&worth)[2]) {
+  KEEL_DEVICE void add(int band, const int (&product)[4], const Worth& worth) {
     KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
       float& sum = sums_[i / 2].x[2 * band + i % 2];
-      sum = fmaf(__int_as_float(product[i]), worth[i / 2], sum);
+      sum = fmaf(__int_as_float(product[i]), worth.product[i / 2], sum);
     }
   }
-  KEEL_DEVICE void add(int band, const std::uint32_t (&product)[2], const float (&worth)[2]) {
+  KEEL_DEVICE void add(int band, const std::uint32_t (&product)[2], const Worth& worth) {
     KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
       float& sum = sums_[i / 2].x[2 * band + i % 2];
-      sum = fmaf(ptx::widen_float16(product[i / 2] >> (16U * (i % 2))), worth[i / 2], sum);
+      sum = fmaf(ptx::widen_float16(product[i / 2] >> (16U * (i % 2))), worth.product[i / 2], sum);
     }
   }
-
-  // The last sum that `add` writes for a band.
-  [[nodiscard]] KEEL_DEVICE float last_sum(int band) const { return sums_[1].x[2 * band + 1]; }
 
   // Writes the rows, or their partial results when the keys are split. A row that saw no key gives zeros.
   KEEL_DEVICE void finish(const Params& p, const Work& work, const float* statistics, std::int64_t first_row) {
@@ -92,47 +101,11 @@ class Softmax {
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
       const float raised = fmaxf(reference_[row], top[row]);
       const float decay = ptx::exp2(reference_[row] - raised);
-      const float offset = kPrecise ? 0 : 128 * quad_sum(offset_[row]) * decay;
+      const float offset = 128 * quad_sum(offset_[row]) * decay;
       KEEL_UNROLLED for (float& sum : sums_[row].x) sum = fmaf(sum, decay, -offset);
       total_[row] *= decay;
       offset_[row] = 0;
       reference_[row] = raised;
-    }
-  }
-
-  // Bytes are summed after rounding, so that numerator and denominator lose the same. A value with a gain has had its
-  // weight divided by that gain: `excess` puts the rest of the weight back into the total.
-  template <bool kGains, int kKeys>
-  KEEL_DEVICE void round(Weights<kKeys, kPrecise>& weights, const Scores<kKeys>& scores, const Exponents& e,
-                         const std::byte* terms, const float (&share)[2]) {
-    const Terms excess(terms, kExcessGainTerm, kKeys);
-    std::uint32_t bytes[2] = {};
-    float rest[2] = {};
-    KEEL_UNROLLED for (int band = 0; band < kKeys / 8; band += 2) {
-      const float2 first = kGains ? excess.pair(band) : float2{};
-      const float2 next = kGains ? excess.pair(band + 1) : float2{};
-      KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-        const float w[4] = {scores.weight(e, band, 2 * row), scores.weight(e, band, 2 * row + 1),
-                            scores.weight(e, band + 1, 2 * row), scores.weight(e, band + 1, 2 * row + 1)};
-        if constexpr (kGains)
-          rest[row] = fmaf(w[0], first.x, fmaf(w[1], first.y, fmaf(w[2], next.x, fmaf(w[3], next.y, rest[row]))));
-        if constexpr (kPrecise) {
-          weights.codes[band / 2][row] = ptx::pack_float16(w[0], w[1]);
-          weights.codes[band / 2][row + 2] = ptx::pack_float16(w[2], w[3]);
-          rest[row] += w[0] + w[1] + w[2] + w[3];
-        } else {
-          const std::uint32_t word = ptx::pack_bytes<false>(w[0], w[2], w[1], w[3]);
-          weights.codes[band / 4][band % 4 + row] = word;
-          bytes[row] = __dp4a(word, 0x01010101U, bytes[row]);
-        }
-      }
-    }
-    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      if constexpr (kGains || kPrecise) total_[row] = fmaf(rest[row], share[row], total_[row]);
-      if constexpr (!kPrecise) {
-        total_[row] = fmaf(static_cast<float>(bytes[row]), share[row], total_[row]);
-        offset_[row] = fmaf(__uint_as_float(bytes[row]), weights.worth[row], offset_[row]);
-      }
     }
   }
 

@@ -9,33 +9,56 @@
 
 namespace keel {
 
+// Zero, though the compiler cannot tell. Adding `x * zero` to an operand makes its instruction wait for x.
+KEEL_DEVICE std::uint32_t hidden_zero(const Params& p) { return static_cast<std::uint32_t>(p.shape.dim >> 32U); }
+
 // A warp's 16 rows, from the loading of Q to the writing of the output.
 template <Variant kVariant>
 struct WarpRows {
   static constexpr Format kFormat = kVariant.format;
   static constexpr int kDim = kFormat.dim;
   static constexpr int kKeys = kFormat.keys();
-  static constexpr int kTileBytes = kFormat.tile_bytes();
-  using TileRing = Ring<kVariant.stages, kTileBytes, kVariant.warps * 32, kVariant.bulk>;
-  using TileTurn = Turn<kVariant.stages>;
-  static_assert(kVariant.ring_offset() + TileRing::kBytes == kVariant.shared_bytes());
 
   Queries<kDim> queries;
   Softmax<kDim, kFormat.precise> softmax;
+  const std::byte* mask_plane = nullptr;
+  int first_row = 0;
 
   KEEL_DEVICE WarpRows(const Params& p, const Work& work) {
     queries.load(p, work, Format(kVariant.format).statistics(p, work.slot), work.first_row + warp_index() * 16);
+    if constexpr (kVariant.masked) {
+      mask_plane = p.mask.row(work.batch, work.head, 0);
+      first_row = static_cast<int>(work.first_row) + uniform_warp_index() * 16;
+    }
   }
 
-  // Turns the dot products with the `index`th tile, which lies at `tile`, into its weights.
-  KEEL_DEVICE void weigh(Weights<kKeys, kFormat.precise>& weights, Scores<kKeys>& scores, const Params& p,
-                         const Work& work, const Walk<kVariant.masked>& walk, int index, const std::byte* tile) {
-    const TileHeader header = *reinterpret_cast<const TileHeader*>(tile + kFormat.header_offset());
-    const std::byte* terms = tile + kFormat.terms_offset();
-    const ScoreMask mask{p, work, work.first_row + (kVariant.masked ? uniform_warp_index() * 16 : 0),
-                         std::int64_t{index} * kKeys, walk.mixed(index)};
-    const Exponents exponents = scores.template exponents<kVariant.masked>(queries.scale, header, terms, mask);
-    softmax.weigh(weights, scores, exponents, header, terms, tidy_at(index));
+  // Readies the softmax for a tile whose header and terms lie in `stage`. Then calls `turn(weights, worth)`,
+  // which is to round the weights and add their product with V. It has no branch, so the compiler
+  // can overlap all its parts.
+  template <class Turn>
+  KEEL_DEVICE void attend(Scores<kKeys>& scores, const float (&query_scale)[2], const Params& p, Visit visit,
+                          const std::byte* stage, Turn turn) {
+    const TileHeader header = *reinterpret_cast<const TileHeader*>(stage + kFormat.header_offset());
+    const std::byte* terms = stage + kFormat.terms_offset();
+    const ScoreMask mask{p, mask_plane, first_row, visit.tile * kKeys, visit.mixed};
+    const Exponents exponents = scores.template exponents<kVariant>(query_scale, header, terms, mask);
+    const Worth worth = softmax.admit(exponents.top, header.value_scale, tidy_at(visit.tile));
+    const auto run = [&](auto weights) {
+      turn(weights, worth);
+      softmax.count(weights, worth);
+    };
+    const bool gains = !kFormat.precise && (header.flags & kValueGains) != 0;
+    if constexpr (kVariant.family == Family::kPortable) {
+      // A second copy of its long turn would spill, so the portable kernel counts gains in a pass of their own.
+      if (gains) [[unlikely]] {
+        Weights<kKeys, false, true> weights(scores, exponents, terms);
+        weights.round();
+        softmax.count_unrounded(weights.unrounded, worth);
+      }
+    } else if (gains) [[unlikely]] {
+      return run(Weights<kKeys, false, true>(scores, exponents, terms));
+    }
+    run(Weights<kKeys, kFormat.precise, false>(scores, exponents, terms));
   }
 
   KEEL_DEVICE void finish(const Params& p) {

@@ -1,5 +1,6 @@
-// Attention with wgmma and the copy engine, for sm_90a. One warp loads tiles; three warpgroups take 64 rows each, and
-// while one runs its softmax the others use the tensor cores.
+// Attention with wgmma and the copy engine, for sm_90a. Three warpgroups take 64 rows each, and while one runs its
+// softmax the others use the tensor cores. The producer is one thread of the first: a warpgroup of its own would leave
+// the others 160 registers, and they need 168.
 #pragma once
 
 #include "kernels/attend/warp_rows.cuh"
@@ -10,32 +11,60 @@ namespace keel::hopper {
 template <Variant kVariant>
 class Block {
   static_assert(kVariant.bulk && !kVariant.format.precise && kVariant.format.keys() == 128);
-  static_assert(kVariant.warps == 12, "the register counts below share 65,536 among four warpgroups");
 
   using Rows = WarpRows<kVariant>;
-  using Ring = typename Rows::TileRing;
-  using Turn = typename Rows::TileTurn;
   static constexpr int kDim = Rows::kDim;
   static constexpr int kKeys = Rows::kKeys;
   static constexpr int kValuesOffset = kVariant.format.values_offset();
-  static constexpr int kRingOffset = kVariant.ring_offset();
-  static constexpr int kSeedOffset = kRingOffset - Variant::kSeedBytes;
+  static constexpr int kScalesOffset = kVariant.block_rows() * kDim;
+  static constexpr int kSeedOffset = kVariant.ring_offset() - Variant::kSeedBytes;
+
+  static constexpr int kGroups = kVariant.warps / 4;
+  // Named barriers, one for each warpgroup.
+  static constexpr int kQueriesReady = 1;
+  static constexpr int kExponentialsFree = kQueriesReady + kGroups;
+  // A warpgroup passes the exponential unit on this many keys into a tile, so that the next one is ready in time.
+  static constexpr int kHandover = kDim == 64 ? 80 : 64;
 
  public:
   KEEL_DEVICE static void run(const Params& p) {
     extern __shared__ __align__(128) std::byte shared[];
-    const Ring ring(shared + kRingOffset);
+    const Ring<kVariant> ring(shared);
     write_seeds(shared);
     __syncthreads();
 
-    const int warp = uniform_warp_index();
-    if (warp >= kVariant.warps) {
-      ptx::shrink_registers<32>();
-      if (warp == kVariant.warps) produce(p, ring);
-    } else {
-      ptx::grow_registers<160>();
-      consume(p, ring, shared, warp / 4);
+    const Work work(p, p.first_block + blockIdx.x);
+    Walk<kVariant.masked> walk(p, work);
+    const std::byte* tiles = Format(kVariant.format).tile(p, work.slot, 0);
+    const int group = uniform_warp_index() / 4;
+    const bool produces = uniform_warp_index() == 0;
+    Turn<kVariant.stages> turn;
+    Visit visit = walk.next();
+    if (produces && visit) ring.fill(turn, tiles, visit.tile);
+    Rows rows(p, work);
+    share_queries(rows.queries, shared, group);
+    const std::uint32_t base = ptx::shared_address(shared);
+    if (group == kGroups - 1) ptx::named_arrive(kExponentialsFree, 256);
+
+    while (visit) {
+      ring.acquire(turn);
+      Scores<kKeys> scores;
+      start_keys(scores, base + kSeedOffset, base + group * 64 * kDim, ring.address(turn));
+      const Visit next = walk.next();
+      if (produces && next) ring.fill(turn.next(), tiles, next.tile);
+      ptx::wgmma_wait<0>();
+      ptx::pin(scores.bits);
+      const float2 scale = own_scales(shared);
+      rows.attend(scores, {scale.x, scale.y}, p, visit, ring.pointer(turn), [&](auto& weights, const Worth& worth) {
+        round_in_turn(weights, group, hidden_zero(p));
+        multiply_values(rows.softmax, weights.codes, worth, ring.address(turn) + kValuesOffset);
+      });
+      ring.release(turn);
+      turn = turn.next();
+      visit = next;
     }
+    if (group == 0) ptx::named_sync(kExponentialsFree, 256);
+    rows.finish(p);
   }
 
  private:
@@ -47,33 +76,19 @@ class Block {
     ptx::fence_async_proxy();
   }
 
-  KEEL_DEVICE static void produce(const Params& p, const Ring& ring) {
-    const Work work(p, p.first_block + blockIdx.x);
-    const Walk<kVariant.masked> walk(p, work);
-    Turn turn;
-    for (int tile = walk.from(work.first_tile); walk.includes(tile); tile = walk.from(tile + 1), turn = turn.next()) {
-      ring.fill(turn, Format(kVariant.format).tile(p, work.slot, tile));
-    }
+  // The warpgroups take the exponential unit in turn, which keeps them out of step with each other. The handover waits
+  // for a weight, or the compiler would move it to the start.
+  template <class Weights>
+  KEEL_DEVICE static void round_in_turn(Weights& weights, int group, std::uint32_t zero) {
+    ptx::named_sync(kExponentialsFree + group, 256);
+    weights.round(0, kHandover);
+    const std::uint32_t last = weights.codes[(kHandover - 16) / 32][(kHandover - 16) / 8 % 4];
+    ptx::named_arrive(kExponentialsFree + (group + 1) % kGroups + static_cast<int>(last * zero), 256);
+    weights.round(kHandover, kKeys);
   }
 
-  KEEL_DEVICE static void consume(const Params& p, const Ring& ring, std::byte* shared, int group) {
-    const Work work(p, p.first_block + blockIdx.x);
-    const Walk<kVariant.masked> walk(p, work);
-    Rows rows(p, work);
-    share_queries(rows.queries, shared, group);
-    const std::uint32_t base = ptx::shared_address(shared);
-
-    Turn turn;
-    for (int tile = walk.from(work.first_tile); walk.includes(tile); tile = walk.from(tile + 1), turn = turn.next()) {
-      Scores<kKeys> scores;
-      Weights<kKeys, false> weights;
-      ring.acquire(turn);
-      multiply_keys(scores, base + kSeedOffset, base + group * 64 * kDim, ring.address(turn));
-      rows.weigh(weights, scores, p, work, walk, tile, ring.pointer(turn));
-      multiply_values(rows.softmax, weights, ring.address(turn) + kValuesOffset);
-      ring.release(turn);
-    }
-    rows.finish(p);
+  KEEL_DEVICE static float2& own_scales(std::byte* shared) {
+    return reinterpret_cast<float2*>(shared + kScalesOffset)[threadIdx.x / 4];
   }
 
   KEEL_DEVICE static void share_queries(const Queries<kDim>& queries, std::byte* shared, int group) {
@@ -81,12 +96,13 @@ class Block {
     KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) {
       KEEL_UNROLLED for (int r = 0; r < 2; ++r) words[r * 2 * kDim + i * 32] = queries.codes[i / 2][i % 2 * 2 + r];
     }
+    if (quad_lane() == 0) own_scales(shared) = {queries.scale[0], queries.scale[1]};
     ptx::fence_async_proxy();
-    ptx::named_sync(1 + group, 128);
+    ptx::named_sync(kQueriesReady + group, 128);
   }
 
-  KEEL_DEVICE static void multiply_keys(Scores<kKeys>& scores, std::uint32_t seeds, std::uint32_t queries,
-                                        std::uint32_t keys) {
+  KEEL_DEVICE static void start_keys(Scores<kKeys>& scores, std::uint32_t seeds, std::uint32_t queries,
+                                     std::uint32_t keys) {
     ptx::wgmma_begin();
     ptx::wgmma_bf16(scores.bits, ptx::matrix_descriptor(seeds, 0, 0), ptx::matrix_descriptor(seeds + 128, 0, 0));
     KEEL_UNROLLED for (int step = 0; step < kDim / 32; ++step) {
@@ -94,29 +110,26 @@ class Block {
                     ptx::matrix_descriptor(keys, 8 * kDim) + 16 * step);
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(scores.bits);
   }
 
   // 64 channels at a time, so that the first half is added while the second is multiplied.
-  KEEL_DEVICE static void multiply_values(Softmax<kDim, false>& softmax, Weights<kKeys, false>& weights,
-                                          std::uint32_t values) {
+  KEEL_DEVICE static void multiply_values(Softmax<kDim, false>& softmax, std::uint32_t (&weights)[kKeys / 32][4],
+                                          const Worth& worth, std::uint32_t values) {
     constexpr int kHalves = kDim / 64;
     int products[kHalves][8][4];
-    ptx::pin(weights.codes);
+    ptx::pin(weights);
     ptx::wgmma_begin();
     KEEL_UNROLLED for (int half = 0; half < kHalves; ++half) {
       const std::uint64_t v = ptx::matrix_descriptor(values + half * 64 * kKeys, 8 * kKeys);
-      ptx::wgmma_u8<false>(products[half], weights.codes[0], v);
-      KEEL_UNROLLED for (int step = 1; step < weights.kSteps; ++step)
-          ptx::wgmma_u8<true>(products[half], weights.codes[step], v + 16 * step);
+      ptx::wgmma_u8(products[half], weights[0], v);
+      KEEL_UNROLLED for (int step = 1; step < kKeys / 32; ++step)
+          ptx::wgmma_u8_add(products[half], weights[step], v + 16 * step);
       ptx::wgmma_commit();
     }
     KEEL_UNROLLED for (int half = 0; half < kHalves; ++half) {
       half + 1 < kHalves ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
       ptx::pin(products[half]);
-      KEEL_UNROLLED for (int band = 0; band < 8; ++band)
-          softmax.add(half * 8 + band, products[half][band], weights.worth);
+      KEEL_UNROLLED for (int band = 0; band < 8; ++band) softmax.add(half * 8 + band, products[half][band], worth);
     }
   }
 };

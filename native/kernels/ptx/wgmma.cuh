@@ -3,18 +3,18 @@
 
 #include "kernels/params.h"
 
-#define KEEL_BAND(d, b) "+r"(d[b][0]), "+r"(d[b][1]), "+r"(d[b][2]), "+r"(d[b][3])
-#define KEEL_8_BANDS(d, b)                                                                             \
-  KEEL_BAND(d, b), KEEL_BAND(d, b + 1), KEEL_BAND(d, b + 2), KEEL_BAND(d, b + 3), KEEL_BAND(d, b + 4), \
-      KEEL_BAND(d, b + 5), KEEL_BAND(d, b + 6), KEEL_BAND(d, b + 7)
+#define KEEL_BAND(use, d, b) use(d[b][0]), use(d[b][1]), use(d[b][2]), use(d[b][3])
+#define KEEL_8_BANDS(use, d, b)                                                                       \
+  KEEL_BAND(use, d, b), KEEL_BAND(use, d, b + 1), KEEL_BAND(use, d, b + 2), KEEL_BAND(use, d, b + 3), \
+      KEEL_BAND(use, d, b + 4), KEEL_BAND(use, d, b + 5), KEEL_BAND(use, d, b + 6), KEEL_BAND(use, d, b + 7)
 #define KEEL_FIRST_32                                                                      \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23," \
   "%24,%25,%26,%27,%28,%29,%30,%31"
-#define KEEL_FIRST_64                                                                                    \
-  KEEL_FIRST_32                                                                                          \
-      ","                                                                                                \
-      "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55," \
-      "%56,%57,%58,%59,%60,%61,%62,%63"
+#define KEEL_FIRST_64                                                                                \
+  KEEL_FIRST_32                                                                                      \
+  ","                                                                                                \
+  "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55," \
+  "%56,%57,%58,%59,%60,%61,%62,%63"
 
 namespace keel::ptx {
 
@@ -43,33 +43,29 @@ KEEL_DEVICE void pin(T (&words)[kRows][4]) {
 // d[64 x 128] = a[64 x 16] b[16 x 128], bfloat16 into the bits of float32.
 KEEL_DEVICE void wgmma_bf16(int (&d)[16][4], std::uint64_t a, std::uint64_t b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" KEEL_FIRST_64 "}, %64, %65, 0, 1, 1, 0, 0;"
-               : KEEL_8_BANDS(d, 0), KEEL_8_BANDS(d, 8)
+               : KEEL_8_BANDS("=r", d, 0), KEEL_8_BANDS("=r", d, 8)
                : "l"(a), "l"(b));
 }
 
 // d[64 x 128] += a[64 x 32] b[32 x 128], signed bytes.
 KEEL_DEVICE void wgmma_s8(int (&d)[16][4], std::uint64_t a, std::uint64_t b) {
   asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8 {" KEEL_FIRST_64 "}, %64, %65, 1;"
-               : KEEL_8_BANDS(d, 0), KEEL_8_BANDS(d, 8)
+               : KEEL_8_BANDS("+r", d, 0), KEEL_8_BANDS("+r", d, 8)
                : "l"(a), "l"(b));
 }
 
-// d[64 x 64] (+)= a[64 x 32] b[32 x 64], unsigned bytes, with a in registers.
-template <bool kAdd>
+// d[64 x 64] = a[64 x 32] b[32 x 64], unsigned bytes, with a in registers.
 KEEL_DEVICE void wgmma_u8(int (&d)[8][4], const std::uint32_t (&a)[4], std::uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8 {" KEEL_FIRST_32 "}, {%32,%33,%34,%35}, %36, %37;"
-               : KEEL_8_BANDS(d, 0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "n"(int{kAdd}));
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8 {" KEEL_FIRST_32 "}, {%32,%33,%34,%35}, %36, 0;"
+               : KEEL_8_BANDS("=r", d, 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
-// Moves registers between a block's warpgroups.
-template <int kCount>
-KEEL_DEVICE void shrink_registers() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-template <int kCount>
-KEEL_DEVICE void grow_registers() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+// d[64 x 64] += a[64 x 32] b[32 x 64], unsigned bytes, with a in registers.
+KEEL_DEVICE void wgmma_u8_add(int (&d)[8][4], const std::uint32_t (&a)[4], std::uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8 {" KEEL_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1;"
+               : KEEL_8_BANDS("+r", d, 0)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }
 
 // Named barriers among `threads` threads. Barrier 0 is __syncthreads'.

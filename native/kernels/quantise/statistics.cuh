@@ -20,16 +20,20 @@ class Sample {
     std::uint32_t levels[kWarps];
   };
 
+  float typical;  // Of the rows' peaks.
+
   // `locate(index)` gives a sampled row, or null. Rows that are zero, not finite or outliers are left out.
   template <class Locate>
   KEEL_DEVICE Sample(Shared& shared, const View& view, int dim, Locate locate) : shared_(shared) {
     const auto own =
         reinterpret_cast<std::uint64_t>(lane_index() < kRows ? locate(warp_index() * kRows + lane_index()) : nullptr);
+    std::int64_t offsets[kChannels];
+    KEEL_UNROLLED for (int c = 0; c < kChannels; ++c) offsets[c] = channel(c) * view.column_stride;
     with_element(view.dtype, [&](auto element) {
       KEEL_UNROLLED for (int r = 0; r < kRows; ++r) {
         const auto* row = reinterpret_cast<const std::byte*>(__shfl_sync(ptx::kWholeWarp, own, r));
         KEEL_UNROLLED for (int c = 0; c < kChannels; ++c) {
-          x_[r][c] = row && channel(c) < dim ? element.load(row + channel(c) * view.column_stride) : 0;
+          x_[r][c] = row && channel(c) < dim ? element.load(row + offsets[c]) : 0;
         }
       }
     });
@@ -44,6 +48,7 @@ class Sample {
     const bool usable = peak > 0 && is_finite(peak);
     const std::uint32_t levels = block_sum(shared.levels, usable ? Spread::level(peak) : 0);
     const Spread spread{.typical = Spread::mean_of_levels(levels, __syncthreads_count(usable))};
+    typical = spread.typical;
     const bool keep = usable && !spread.outlier(peak);
     kept_ = __ballot_sync(ptx::kWholeWarp, keep);
     share_ = 1.F / static_cast<float>(max(__syncthreads_count(keep), 1));
@@ -68,12 +73,12 @@ class Sample {
     return total;
   }
 
-  // The average over channels of the last `mean`.
-  [[nodiscard]] KEEL_DEVICE float average(int dim) const {
+  // The average over channels of the square root of the last `mean`.
+  [[nodiscard]] KEEL_DEVICE float average_root(int dim) const {
     float sum = 0;
-    KEEL_UNROLLED for (int c = 0; c < kChannels; ++c) sum += shared_.result[channel(c)] / static_cast<float>(dim);
+    KEEL_UNROLLED for (int c = 0; c < kChannels; ++c) sum += sqrtf(shared_.result[channel(c)]);
     KEEL_UNROLLED for (int span = 1; span < 32; span *= 2) sum += __shfl_xor_sync(ptx::kWholeWarp, sum, span);
-    return sum;
+    return sum / static_cast<float>(dim);
   }
 
  private:
@@ -92,44 +97,41 @@ class Sample {
   float share_;
 };
 
-// Two blocks for each slot: one for Q and K, one for V.
 template <int kDim>
 KEEL_DEVICE void gather_statistics(const Params& p) {
+  enum Tensor { kQueries, kKeys, kValues };
   __shared__ typename Sample<kDim>::Shared shared;
-  constexpr int kCount = sample_size(kDim);
-  const Slot slot(p, blockIdx.x / 2);
+  const std::uint32_t index = blockIdx.x / kStatisticsBlocks;
+  const std::uint32_t tensor = blockIdx.x % kStatisticsBlocks;
+  const Slot slot(p, index);
+  const View& view = tensor == kQueries ? p.q : (tensor == kKeys ? p.k : p.v);
   const int dim = static_cast<int>(p.shape.dim);
+
+  const Sample<kDim> sample(shared, view, dim, [&](int i) -> const std::byte* {
+    if (tensor == kQueries) return sampled_query(p, slot, i, sample_size(kDim));
+    const std::int64_t key = sampled_row(i, sample_size(kDim), p.shape.keys);
+    return key_bias(p, slot.batch, slot.kv_head, key) > kNegligibleBias ? view.row(slot.batch, slot.kv_head, key)
+                                                                        : nullptr;
+  });
+  const float mean = sample.mean([&](float x, int) { return tensor == kKeys ? x : 0; });
+  const float shrink = factor_for(sample.typical, 1);  // Squares must not overflow.
+  const float square = sample.mean([&](float x, int c) {
+    const float distance = (x - shared.result[c]) * shrink;
+    return distance * distance;
+  });
+  const float size = floored(sqrtf(square) * sample.typical, sample.average_root(dim) * sample.typical);
+
   const int channel = static_cast<int>(threadIdx.x);
-  const auto write = [&](Statistic which, float value) {
-    if (channel < kDim) Format{kDim, false}.statistics(p, blockIdx.x / 2)[which * kDim + channel] = value;
-  };
-  const auto keys_of = [&](const View& view) {
-    return [&](int index) -> const std::byte* {
-      const std::int64_t key = sampled_row(index, kCount, p.shape.keys);
-      return key_bias(p, slot.batch, slot.kv_head, key) > kNegligibleBias ? view.row(slot.batch, slot.kv_head, key)
-                                                                          : nullptr;
-    };
-  };
-  const auto magnitude = [](float x, int) { return fabsf(x); };
-
-  if (blockIdx.x % 2 == 1) {
-    const Sample<kDim> values(shared, p.v, dim, keys_of(p.v));
-    const float size = values.mean(magnitude);
-    const float scale = floored(size, values.average(dim));
-    write(kValueScale, scale);
-    write(kValueFactor, 1 / scale);
-    return;
+  if (channel >= kDim) return;
+  float* out = Format{kDim, false}.statistics(p, index) + channel;
+  if (tensor == kValues) {
+    out[kValueScale * kDim] = size;
+    out[kValueFactor * kDim] = 1 / size;
+  } else {
+    out[(tensor == kKeys ? kKeyRoot : kQueryRoot) * kDim] = sqrtf(size);
+    out[(tensor == kKeys ? kKeyFactor : kQueryFactor) * kDim] = rotation_sign(channel) / sqrtf(size);
+    if (tensor == kKeys) out[kKeyMean * kDim] = mean;
   }
-  const Sample<kDim> keys(shared, p.k, dim, keys_of(p.k));
-  write(kKeyMean, keys.mean([](float x, int) { return x; }));
-  const float key_size = keys.mean([&](float x, int c) { return fabsf(x - shared.result[c]); });
-  const float key_root = sqrtf(floored(key_size, keys.average(dim)));
-
-  const Sample<kDim> queries(shared, p.q, dim, [&](int index) { return sampled_query(p, slot, index, kCount); });
-  const float query_size = queries.mean(magnitude);
-  const float query_root = sqrtf(floored(query_size, queries.average(dim)));
-  write(kKeyFactor, rotation_sign(channel) * query_root / key_root);
-  write(kQueryFactor, rotation_sign(channel) * key_root / query_root);
 }
 
 }  // namespace keel::quantise

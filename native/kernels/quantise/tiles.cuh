@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/layout.h"
-#include "kernels/ptx/copy.cuh"
 #include "kernels/ptx/mma.cuh"
 #include "kernels/row.cuh"
 
@@ -32,8 +31,7 @@ class TilePacker {
       const bool visible = bias_[r] != -kInfinity;  // Hidden keys are never read, so they cannot spoil a scale.
       keys[r] = visible ? p_.k.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
       values[r] = visible ? p_.v.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
-      const int ahead = quad_lane() * (kDim / 4);
-      if (visible && ahead < p_.shape.dim) ptx::prefetch_to_l2(values[r] + ahead * p_.v.column_stride);
+      if (visible) Row<kDim>::prefetch(values[r], p_.v, static_cast<int>(p_.shape.dim));
     }
     TileHeader header{};
     float key_scale[2];
@@ -80,6 +78,7 @@ class TilePacker {
     Row<kDim>::load(rows, sources, p_.k, static_cast<int>(p_.shape.dim));
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(statistics_ + kKeyMean * kDim);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kKeyFactor * kDim);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kQueryRoot * kDim);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].rotate();
     float own[2];
     const Spread spread = survey(rows, own, peaks);
@@ -102,7 +101,7 @@ class TilePacker {
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kValueFactor * kDim);
     float own[2];
     const Spread spread = survey(rows, own, peaks);
-    const bool uneven = spread.uneven_values();
+    const bool uneven = !kPrecise && spread.uneven_values();
     if (uneven) header.flags |= kValueGains;
     header.value_scale = spread.largest / kCode;
     float factor[2];

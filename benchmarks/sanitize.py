@@ -1,0 +1,43 @@
+"""Launches every kernel on small, awkward inputs, for `compute-sanitizer --tool memcheck` and `--tool racecheck`.
+
+Run it with PYTORCH_NO_CUDA_MEMORY_CACHING=1, so that each tensor ends where its allocation does.
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from keel_attention import attention, native, safety
+from keel_attention.bench import inputs
+
+
+def check(kernel: dict[str, Any], queries: int, keys: int, dim: int, mask: torch.Tensor | None) -> None:
+    q, k, v = inputs.make("gaussian", queries, keys, heads=1, dim=dim)
+    k[:, :, 130] *= 3
+    v[:, :, 300] *= 40
+    expected = inputs.reference(q, k, v, mask)[0]
+    out, _ = attention(
+        *(x.cuda() for x in (q, k, v)),
+        attn_mask=None if mask is None else mask.cuda(),
+        return_lse=True,
+        backend="precise" if kernel["precise"] else "int8",
+        kernel=kernel["name"],
+    )
+    if (error := inputs.relative_error(out.cpu(), expected)) > 0.04:
+        raise SystemExit(f"{kernel['name']} is wrong by {error:.1%}")
+
+
+if __name__ == "__main__":
+    with safety.unguarded():  # The self-test's child would only repeat this work under the sanitizer.
+        for kernel in native.load().kernels():
+            dense, per_key = (
+                torch.rand(rows, keys) < 0.8 if kernel["masked"] else None for rows, keys in ((201, 700), (1, 2100))
+            )
+            if per_key is not None:
+                per_key[:, 512:900] = False
+            check(kernel, 201, 700, kernel["dim"], dense)
+            check(kernel, 7, 2100, kernel["dim"] - 3, per_key)  # Unaligned, and split over its keys.
+            print(kernel["name"], "ran", flush=True)

@@ -1,0 +1,168 @@
+"""Keel's speed targets, each a ratio within this one run: `python benchmarks/targets.py [section ...]`.
+
+The targets are set for an H100. A peer that is not installed is left out, along with the targets that need it.
+"""
+
+import argparse
+import functools
+import itertools
+import math
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+from torch.profiler import ProfilerActivity, profile
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from keel_attention import attention
+from keel_attention.bench import inputs, suite, timing
+from keel_attention.bench.contenders import contenders
+from keel_attention.bench.suite import SHAPES, Case
+
+GPU = torch.device("cuda", 0)
+PEERS = ("cuDNN", "comfy-kitchen", "SageAttention")
+SPEED_TARGETS = [
+    *((shape, "keel portable", ("comfy-kitchen",), 1.25) for shape in ("h3", "h3-window", "wan-720p")),
+    ("h3-limit", "keel portable", ("comfy-kitchen",), 2),
+    *((shape, "keel hopper", ("SageAttention",), 1.2) for shape in ("h3", "wan-720p")),
+    *((shape, "keel hopper", PEERS, 1.15) for shape in ("h3-window", "flux", "dim-64")),
+]
+
+
+def verdict(what: str, value: float, least: float = -math.inf, most: float = math.inf) -> None:
+    target = f"at least {least:g}" if most == math.inf else f"at most {most:g}"
+    print(f"{'met   ' if least <= value <= most else 'MISSED'} {what}: {value:.3g} ({target})", flush=True)
+
+
+def ms(function: Callable[..., object], *tensors: torch.Tensor, seconds: float = 0.15, **options: Any) -> float:
+    return timing.milliseconds(functools.partial(function, *tensors, **options), GPU, seconds)
+
+
+def speed() -> None:
+    field = contenders(GPU)
+    for shape, ours, peers, least in SPEED_TARGETS:
+        if ours in field and all(peer in field for peer in peers):
+            qkv = SHAPES[shape].make(GPU)
+            own, best = ms(field[ours], *qkv), min(ms(field[peer], *qkv) for peer in peers)
+            verdict(f"{shape}, {ours} {own:.3f} ms over {' and '.join(peers)} {best:.3f} ms", best / own, least)
+
+
+def masks() -> None:
+    case = SHAPES["h3-window"]
+    qkv = case.make(GPU)
+    key, query = torch.arange(case.keys, device=GPU), torch.arange(case.queries, device=GPU)[:, None]
+    forms = {
+        "last 500 keys hidden": (key < case.keys - 500, 1.1),
+        "fading key bias": (torch.linspace(0, math.log(1e-4), case.keys, device=GPU).bfloat16(), 1.1),
+        "band of 26%": ((key - query * (case.keys / case.queries)).abs() < 0.14 * case.keys, 0.6),
+        "random scores hidden": (torch.rand(case.queries, case.keys, device=GPU) < 0.5, None),
+    }
+    field = contenders(GPU)
+    for name in ("keel hopper", "keel portable", "pytorch", "comfy-kitchen"):
+        if name not in field:
+            continue
+        plain = ms(field[name], *qkv, seconds=0.05)
+        for form, (mask, most) in forms.items():
+            masked = ms(field[name], *qkv, attn_mask=mask.view(1, 1, -1, case.keys), seconds=0.05)
+            what = f"{name}, {form}, {masked:.2f} ms over unmasked {plain:.2f} ms"
+            if most and name.startswith("keel"):
+                verdict(what, masked / plain, most=most)
+            else:
+                print(f"       {what}: {masked / plain:.3g}")
+
+
+def uneven() -> None:
+    """The slowest inputs: every tile needs a scale for each key, or a gain for each value."""
+    for name, which in (("even", None), ("uneven values", 2), ("uneven keys", 1)):
+        qkv = SHAPES["h3"].make(GPU)
+        if which:
+            qkv[which][:, :, ::128] *= 4
+        for backend, function in contenders(GPU).items():
+            if backend in ("keel hopper", "keel portable"):
+                print(f"       h3, {name}, {backend}: {ms(function, *qkv):.1f} ms")
+
+
+def long() -> None:
+    short, whole = SHAPES["h3"], Case(56, 128, 314_437, 314_437)
+    qkv = short.make(GPU)
+    rate = short.tops(ms(attention, *qkv, backend="int8", seconds=2.5))
+    fused = torch.randn(1, whole.keys, 3, whole.heads, whole.dim, dtype=torch.bfloat16, device=GPU)
+    q, k, v = (part.transpose(1, 2) for part in fused.unbind(2))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    out = attention(q, k, v, backend="int8")
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    verdict(f"314,437 rows in {seconds:.2f} s over h3's {rate:.0f} TOPS", whole.tops(1e3 * seconds) / rate, 0.95)
+    verdict("its error in sampled rows, %", 100 * inputs.sampled_error(out, q, k, v), most=1.9)
+
+
+def overheads() -> None:
+    source = torch.randn(1 << 28, device=GPU)
+    copy_rate = 2 * source.nbytes / ms(torch.empty_like(source).copy_, source)
+    for shape in ("h3", "h3-window", "h3-limit", "flux"):
+        q, k, v = SHAPES[shape].make(GPU)
+        attention(q, k, v, backend="int8")
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+            attention(q, k, v, backend="int8")
+            torch.cuda.synchronize()
+        times = {event.key: event.device_time_total / 1e3 for event in trace.key_averages() if "keel" in event.key}
+        print(f"       {shape}: " + ", ".join(f"{name} {spent:.3f} ms" for name, spent in times.items()))
+        rate = 1.5 * (k.nbytes + v.nbytes) / times["keel_pack_128"]
+        verdict(f"{shape}, quantising over a copy's {copy_rate / 1e9:.2f} TB/s", rate / copy_rate, 0.8)
+
+    qkv = Case(2, 128, 128, 128).make(GPU)
+    verdict("host time of a call, microseconds", 1e3 * host_ms(lambda: attention(*qkv, backend="int8")), most=30)
+    print(f"       PyTorch's own: {1e3 * host_ms(lambda: scaled_dot_product_attention(*qkv)):.3g}")
+
+
+def host_ms(call: Callable[[], object]) -> float:
+    """The median of 200 calls, few enough that the launch queue never fills."""
+    torch.cuda.synchronize()
+    spent = []
+    for _ in range(200):
+        start = time.perf_counter()
+        call()
+        spent.append(time.perf_counter() - start)
+    return 1e3 * sorted(spent)[100]
+
+
+def auto() -> None:
+    lengths = (16, 128, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
+    sweep = [Case(24, dim, *pair) for dim in (64, 128) for pair in itertools.product(lengths, lengths)]
+    misses = 0
+    cases = [*SHAPES.values(), *sweep]
+    for case in cases:
+        qkv = case.make(GPU)
+        chosen, pytorch = (ms(function, *qkv, seconds=0.01) for function in (attention, scaled_dot_product_attention))
+        best = min(pytorch, ms(attention, *qkv, backend="int8", seconds=0.01)) if case.keys >= 1024 else pytorch
+        if chosen > max(1.05 * best, best + 0.01):
+            misses += 1
+            print(f"       {case}: auto {chosen:.3f} ms, best {best:.3f} ms, PyTorch {pytorch:.3f} ms")
+    verdict(f"shapes of {len(cases)} where auto is over 5% and 10 microseconds behind", misses, most=0)
+
+
+def accuracy() -> None:
+    field = {name: function for name, function in contenders(GPU).items() if name not in ("keel auto", "pytorch")}
+    for keys in (30_000, 299_520):
+        for row in suite.accuracy(keys, field, GPU):
+            print(f"       {suite.describe(row)}")
+
+
+SECTIONS = {section.__name__: section for section in (speed, masks, uneven, long, overheads, auto, accuracy)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)} (default: all)")
+    names = parser.parse_args().sections or list(SECTIONS)
+    if unknown := set(names) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU")
+    print(torch.cuda.get_device_name(GPU), "torch", torch.__version__)
+    for name in names:
+        SECTIONS[name]()

@@ -1,0 +1,134 @@
+#include "runtime/speed_model.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+namespace keel {
+namespace {
+
+using Terms = SpeedModel::Terms;
+using Weights = SpeedModel::Weights;
+
+// A sink takes all the resolution of its own tile, which matters when that is a large share of the keys.
+constexpr std::int64_t kFewestKeys = 1024;
+constexpr std::int64_t kPyTorchBlockRows = 128;
+constexpr double kMaskPenalty = 1.4;  // What a mask costs PyTorch's kernels beyond what it costs Keel's.
+constexpr double kSlowPenalty = 4;
+
+// What `bench --tune` fitted on an H100 SXM with torch 2.11.
+// clang-format off
+constexpr std::array<Weights, 3> kH100 = {{
+    {{25, 8, 1.67e-4, 5.1, 7.12e-3}, {13.4, 0.5, 7.50e-3, 8.8e-4, 0}},
+    {{22, 8, 3.78e-4, 10.7, 8.37e-3}, {12.6, 0.9, 1.07e-2, 1.37e-3, 0}},
+    {{16, 8, 1.29e-3, 19.4, 3.00e-2}, {10.1, 3.9, 2.06e-2, 2.09e-3, 0}},
+}};
+// clang-format on
+
+// Cautious: PyTorch runs at the card's 16-bit peak with every multiprocessor busy, Keel at the planner's low estimate,
+// and it quantises at 200 GB/s.
+Weights reasoned(const DeviceInfo& card, const Machine& machine, int dim) {
+  const double operations_per_key = 4.0 * kPyTorchBlockRows * dim;
+  const double per_clock = card.capability == 80 ? 2048 : (card.capability / 10 == 10 ? 8192 : 512);
+  const double int8 = 1e6 * operations_per_key / machine.operations_per_second;
+  const double pytorch = 1e3 * operations_per_key / (per_clock * card.clock_khz);
+  return {{50, 20, 6.0 * dim / 200e3, 15, int8}, {10, 0, 0, pytorch, 0}};
+}
+
+std::size_t size_class(const Plan& plan) { return plan.kernel().variant.format.dim / 128; }
+
+// The call; each group; each key quantised; each wave; each key that a wave attends with 128 rows.
+Terms int8_terms(const Plan& plan, const Shape& shape, const Machine& machine) {
+  const Variant& variant = plan.kernel().variant;
+  const Schedule& schedule = plan.schedule();
+  const auto waves_for = [&](std::int64_t slots) {
+    return ceil_div(slots * plan.blocks_per_slot(), machine.multiprocessors);
+  };
+  const std::int64_t waves = shape.slots() / schedule.group_slots * waves_for(schedule.group_slots) +
+                             waves_for(shape.slots() % schedule.group_slots);
+  const std::int64_t keys = ceil_div(plan.tiles(), schedule.splits) * variant.format.keys();
+  return {1, static_cast<double>(ceil_div(shape.slots(), schedule.group_slots)),
+          static_cast<double>(shape.slots() * shape.keys), static_cast<double>(waves),
+          static_cast<double>(waves) * static_cast<double>(keys) * variant.block_rows() / kPyTorchBlockRows};
+}
+
+// The call; each wave; each key that a wave attends; the same with no idle multiprocessors; each key read.
+Terms pytorch_terms(const Shape& shape, const Machine& machine) {
+  const std::int64_t heads = shape.batch * shape.heads;
+  const auto waves =
+      static_cast<double>(ceil_div(heads * ceil_div(shape.queries, kPyTorchBlockRows), machine.multiprocessors));
+  const auto keys = static_cast<double>(shape.keys);
+  const double full_waves =
+      static_cast<double>(heads * shape.queries) / static_cast<double>(kPyTorchBlockRows * machine.multiprocessors);
+  return {1, waves, waves * keys, full_waves * keys, static_cast<double>(shape.slots()) * keys};
+}
+
+double dot(const Terms& a, const Terms& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+
+Terms divided(Terms terms, double divisor) {
+  for (double& term : terms) term /= divisor;
+  return terms;
+}
+
+// The weights, none negative, that bring every row's weighted sum nearest to 1: least squares by coordinate descent.
+Terms fit(const std::vector<Terms>& rows) {
+  Terms weights{};
+  for (std::size_t step = 0; step < 2000 * weights.size(); ++step) {
+    const std::size_t which = step % weights.size();
+    double slope = 0;
+    double curvature = 0;
+    for (const Terms& row : rows) {
+      slope += row.at(which) * (1 - dot(row, weights));
+      curvature += row.at(which) * row.at(which);
+    }
+    weights.at(which) = std::max(weights.at(which) + slope / curvature, 0.0);
+  }
+  return weights;
+}
+
+}  // namespace
+
+SpeedModel::SpeedModel(const DeviceInfo& card, std::string kernel, std::span<const Timing> timings)
+    : card_(card), machine_(Machine::of(card)), kernel_(std::move(kernel)) {
+  std::array<std::vector<Terms>, 3> int8, pytorch;
+  for (const Timing& timing : timings) {
+    const Plan made = plan({.shape = timing.shape, .mask = {}});
+    int8.at(size_class(made)).push_back(divided(int8_terms(made, timing.shape, machine_), timing.int8_microseconds));
+    pytorch.at(size_class(made)).push_back(divided(pytorch_terms(timing.shape, machine_), timing.pytorch_microseconds));
+  }
+  for (std::size_t size = 0; size < weights_.size(); ++size) {
+    if (int8.at(size).empty()) {
+      weights_.at(size) = card.capability == 90 ? kH100.at(size) : reasoned(card, machine_, 64 << size);
+    } else {
+      weights_.at(size) = {fit(int8.at(size)), fit(pytorch.at(size))};
+    }
+  }
+}
+
+Plan SpeedModel::plan(const Problem& problem) const {
+  const Needs needs{.dim = problem.shape.dim, .masked = problem.causal || problem.mask.batch > 0, .preferred = kernel_};
+  return make_plan(problem, choose_kernel(needs, &card_), machine_);
+}
+
+std::string SpeedModel::objection(const Problem& problem, bool slow_in_pytorch) const {
+  const Plan made = plan(problem);
+  const Shape& shape = problem.shape;
+  if (std::min(shape.keys, problem.causal ? shape.queries : shape.keys) < kFewestKeys) {
+    return "8-bit weights are not accurate enough for fewer than 1,024 keys";
+  }
+  const Weights& weights = weights_.at(size_class(made));
+  Terms ours = int8_terms(made, shape, machine_);
+  Terms theirs = pytorch_terms(shape, machine_);
+  if (problem.causal) {
+    ours[4] /= 2;
+    theirs = divided(theirs, 2);
+  }
+  // PyTorch's kernels come in finer head sizes than Keel's.
+  const double width =
+      static_cast<double>(ceil_div<std::int64_t>(shape.dim, 32) * 32) / made.kernel().variant.format.dim;
+  const double penalty = (problem.mask.batch > 0 ? kMaskPenalty : 1) * (slow_in_pytorch ? kSlowPenalty : 1);
+  const bool faster = dot(ours, weights.int8) < dot(theirs, weights.pytorch) * std::max(width, 0.75) * penalty;
+  return faster ? "" : "PyTorch is faster on calls of this size";
+}
+
+}  // namespace keel

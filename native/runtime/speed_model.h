@@ -1,0 +1,42 @@
+// Predicts whether INT8 or PyTorch attention is faster for a call. It looks at shapes alone, so a seed gives the same
+// video twice.
+#pragma once
+
+#include "runtime/planner.h"
+
+namespace keel {
+
+// Unmasked 16-bit attention of one shape, timed both ways.
+struct Timing {
+  Shape shape;
+  double int8_microseconds;
+  double pytorch_microseconds;
+};
+
+// Each path's time is a weighted sum of a few counts, such as waves of blocks, with weights for each padded head size.
+class SpeedModel {
+ public:
+  using Terms = std::array<double, 5>;
+  struct Weights {
+    Terms int8;
+    Terms pytorch;
+  };
+
+  // The built-in weights: measured for the H100, reasoned from peak rates for other cards. Where `timings` has a head
+  // size, they are fitted to those instead. `kernel` is the one to prefer.
+  SpeedModel(const DeviceInfo& card, std::string kernel, std::span<const Timing> timings);
+
+  // Why `auto` should leave the call to PyTorch, or empty. `slow_in_pytorch` is for float32 and for the log-sum-exp.
+  // Throws Unsupported if no kernel takes it.
+  [[nodiscard]] std::string objection(const Problem& problem, bool slow_in_pytorch) const;
+
+ private:
+  [[nodiscard]] Plan plan(const Problem& problem) const;
+
+  DeviceInfo card_;
+  Machine machine_;
+  std::string kernel_;
+  std::array<Weights, 3> weights_{};  // For 64, 128 and 256.
+};
+
+}  // namespace keel

@@ -1,0 +1,105 @@
+"""How `auto` chooses between INT8 and PyTorch."""
+
+import itertools
+import json
+import logging
+
+import pytest
+import torch
+from judge import noise
+
+from keel_attention import attention, bench, native, size_rule
+
+H100, RTX_5060_TI = (90, 132, 1_980_000, 232_448), (120, 36, 2_572_000, 101_376)
+
+
+def uses_int8(model, heads, queries, keys, dim=128, **options):
+    return not model.objection((1, heads, heads, queries, keys, dim), **options)
+
+
+def built_in(card):
+    return native.load().SpeedModel(native.load().Card(*card), "", [])
+
+
+@pytest.mark.parametrize("card", [H100, RTX_5060_TI])
+def test_long_calls_are_int8_and_short_key_lists_never(card):
+    model = built_in(card)
+    assert uses_int8(model, 56, 30_000, 30_000)
+    assert uses_int8(model, 32, 16_384, 16_384, 64)
+    assert not uses_int8(model, 1, 16, 1024)
+    assert "accurate" in model.objection((1, 40, 40, 32_760, 512, 128), slow_in_pytorch=True)
+
+
+def test_the_rule_differs_between_cards():
+    assert not uses_int8(built_in(H100), 56, 512, 299_520)
+    assert uses_int8(built_in(RTX_5060_TI), 56, 2_048, 2_048)
+    assert not uses_int8(built_in(H100), 56, 2_048, 2_048)
+    assert uses_int8(built_in(H100), 56, 2_048, 2_048, slow_in_pytorch=True)
+
+
+@pytest.fixture
+def card(monkeypatch, tmp_path):
+    """Device 0 is an RTX 5060 Ti with no stored timings."""
+    monkeypatch.setenv("KEEL_HOME", str(tmp_path))
+    monkeypatch.setattr(native, "card", lambda device: native.load().Card(*RTX_5060_TI))
+    size_rule.rule.cache_clear()
+    yield
+    size_rule.rule.cache_clear()
+
+
+def timings(int8_fixed_ms):
+    """A card on which INT8 has twice PyTorch's rate, after a fixed cost."""
+    for heads, queries, keys in itertools.product((8, 32), (1024, 4096, 16_384), (1024, 4096, 16_384)):
+        pytorch_ms = heads * queries * keys * 1e-8
+        yield heads, 128, queries, keys, int8_fixed_ms + pytorch_ms / 2, pytorch_ms
+
+
+def test_stored_timings_replace_the_built_in_rule(card):
+    before = size_rule.table(0)
+    assert before["source"] == "reasoned, not measured"
+    size_rule.store(0, "portable_128", list(timings(int8_fixed_ms=10)))
+    after = size_rule.table(0)
+    assert 8_192 <= after["int8_from_rows"]["128"] <= 10_240  # 24 * rows^2 * 1e-8 / 2 is 10 ms at 9,129 rows.
+    assert after["int8_from_rows"]["64"] == before["int8_from_rows"]["64"]
+    assert "portable_128" in after["summary"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_timings_saved_again_by_an_editor_read_the_same(card, encoding):
+    size_rule.store(0, "portable_128", list(timings(10)))
+    expected, path = size_rule.table(0), size_rule.path(0)
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=2), encoding=encoding, newline="\r\n")
+    size_rule.rule.cache_clear()
+    assert size_rule.table(0) == expected
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda text: text[:50],
+        lambda text: "[]",
+        lambda text: text.replace('"version": 1', '"version": 2'),
+        lambda text: text.replace('"heads": 8', '"heads": 0'),
+    ],
+    ids=["truncated", "wrong shape", "newer", "bad number"],
+)
+def test_unreadable_timings_are_left_alone_and_named_in_the_log(card, spoil, caplog):
+    size_rule.store(0, "portable_128", list(timings(10)))
+    path = size_rule.path(0)
+    path.write_text(text := spoil(path.read_text()))
+    with caplog.at_level(logging.WARNING, "keel"):
+        assert size_rule.table(0)["source"] == "reasoned, not measured"
+    assert str(path) in caplog.text
+    assert path.read_text() == text
+
+
+@pytest.mark.gpu
+def test_auto_follows_the_rule():
+    for keys, backend in ((512, "pytorch"), (16_384, "int8")):
+        qkv = noise(heads=24, queries=16_384, keys=keys, device="cuda")
+        assert torch.equal(attention(*qkv), attention(*qkv, backend=backend))
+
+
+def test_tuning_needs_a_gpu():
+    with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
+        bench.tune(torch.device("cpu"), print)
