@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, native
+from .. import __version__, native, size_rule
 from ..errors import NativeUnavailable
 from .state import monitor, utf8
 
@@ -55,7 +55,10 @@ def report(versions: dict[str, str] | None = None, comparison: list[dict[str, An
         data = _redact({"version": 1, "devices": [], "problems": [str(error)]} | extras)
         lines = [f"  {name} {version}" for name, version in data["versions"].items()]
         return Report("\n".join([f"PyTorch attention only. {data['problems'][0]}", "", "Versions", *lines]), data)
-    data = _redact(json.loads(monitor().report()) | extras)
+    facts = json.loads(monitor().report())
+    for device in facts["devices"]:
+        device["size_rule"] = size_rule.table(device["index"]) if device["kernels"] else None
+    data = _redact(facts | extras)
     return Report(core.report_text(json.dumps(data)), data)
 
 

@@ -110,7 +110,7 @@ std::string hardware_text(const Json& device) {
   text +=
       fmt::format("\n  PCIe generation {} of {}, lanes {} of {}, replays {}", value("pcie_generation"),
                   value("pcie_max_generation"), value("pcie_width"), value("pcie_max_width"), value("pcie_replays"));
-  if (!field(device, "size_rule").empty()) text += "\n  size rule: " + value("size_rule");
+  if (!field(device, "size_rule").empty()) text += "\n  size rule: " + show(device["size_rule"], "summary");
   return text;
 }
 

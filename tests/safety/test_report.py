@@ -13,6 +13,7 @@ def test_the_probe_reports_what_the_card_does_and_unknown_for_the_rest(gpu):
     assert {key: device[key] for key in expected} == expected
     text = gpu.cli("report").stdout
     assert text.startswith("GPU 0 (NVIDIA GeForce RTX 5060 Ti): Ready")
+    assert device["size_rule"]["summary"] in text
     assert all(part in text for part in ("range 150 W to 198 W", "replays unknown", "power cap", "610.88"))
 
 
