@@ -27,6 +27,8 @@ def overlapping_heads(rows, device):
 @pytest.mark.parametrize("keys", [299_520, 299_521, 314_437, 335_000])
 def test_the_best_key_is_last_in_the_last_head(int8, keys):
     on_gpu = int8.device == "cuda"
+    if not on_gpu and keys != 299_521:
+        pytest.skip("the CPU reference takes a minute for each length, so it runs the first that others refuse")
     require_gigabytes(int8.device, 16)
     q = torch.randn(1, HEADS, 128 if on_gpu else 1, DIM, dtype=torch.bfloat16, device=int8.device)
     if on_gpu:

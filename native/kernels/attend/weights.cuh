@@ -17,18 +17,18 @@ class Weights {
   float unrounded[2] = {};
 
   KEEL_DEVICE Weights(const Scores<kKeys>& scores, const Exponents& exponents, const std::byte* terms)
-      : scores_(scores), exponents_(exponents), excess_(terms, kExcessGainTerm, kKeys) {
-    // Opaque, or the compiler would work out both kinds' exponents ahead of the branch between them.
-    if constexpr (kGains) {
+      : scores_(scores), exponents_(exponents), excess_(terms, kExcessGainTerm, kKeys) {}
+
+  // Makes the weights of keys [first, end), multiples of 16. kHoldBack keeps the compiler from working ahead on
+  // gains: from sharing exponents with the plain branch, and from starting every key at once. Whether that avoids
+  // spills or causes them depends on the kernel.
+  template <bool kHoldBack = true>
+  KEEL_DEVICE void round(int first = 0, int end = kKeys) {
+    if (kGains && kHoldBack && first == 0) {
       KEEL_UNROLLED for (float& slope : exponents_.slope) slope = __uint_as_float(ptx::held(__float_as_uint(slope)));
     }
-  }
-
-  // Makes the weights of keys [first, end), multiples of 16.
-  KEEL_DEVICE void round(int first = 0, int end = kKeys) {
     KEEL_UNROLLED for (int band = first / 8; band < end / 8; band += 2) {
-      if (kGains && band >= 4) {
-        // These wait for the keys before them, or the compiler would start all at once and spill.
+      if (kGains && kHoldBack && band >= 4) {
         KEEL_UNROLLED for (float& intercept : exponents_.intercept) intercept = fmaf(0.F, earlier_, intercept);
       }
       earlier_ = unrounded[1];

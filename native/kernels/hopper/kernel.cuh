@@ -81,10 +81,10 @@ class Block {
   template <class Weights>
   KEEL_DEVICE static void round_in_turn(Weights& weights, int group, std::uint32_t zero) {
     ptx::named_sync(kExponentialsFree + group, 256);
-    weights.round(0, kHandover);
+    weights.template round<kDim == 64>(0, kHandover);
     const std::uint32_t last = weights.codes[(kHandover - 16) / 32][(kHandover - 16) / 8 % 4];
     ptx::named_arrive(kExponentialsFree + (group + 1) % kGroups + static_cast<int>(last * zero), 256);
-    weights.round(kHandover, kKeys);
+    weights.template round<kDim == 64>(kHandover, kKeys);
   }
 
   KEEL_DEVICE static float2& own_scales(std::byte* shared) {
