@@ -46,6 +46,11 @@ def test_the_comparison_is_made_on_request_only(diagnostics):
     assert len(backends) > 1 and all(backend in text for backend in backends)
 
 
+def test_tuning_without_a_card_still_gives_the_report(diagnostics):
+    output = diagnostics().report(tune=True)
+    assert output["ui"]["text"][0].startswith("Nothing was timed") and output["result"][0] in output["ui"]["text"][0]
+
+
 def test_an_unknown_value_leaves_a_gap_in_the_plot(plugin, columns_with):
     flight = {"samples": samples([100, 100, None, 100, 100]), "events": []}
     drawn = columns_with(flight, plugin.nodes.plot.DEVICE_COLOURS[0])
