@@ -1,6 +1,8 @@
 """What a host tells Keel about a prompt, and shows in return. None of it raises for disk or driver trouble."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from .state import monitor, utf8
@@ -16,6 +18,22 @@ def end_prompt(error: str | None = None) -> None:
     """Clears the marker. `error` is the message of the exception that ended the prompt."""
     if watch := monitor():
         watch.end_render(None if error is None else utf8(error))
+
+
+@contextmanager
+def recording(activity: str) -> Iterator[None]:
+    """Makes a prompt of the enclosed work, unless one is open already, which then goes on."""
+    if (watch := monitor()) is None or watch.rendering():
+        yield
+        return
+    begin_prompt(activity)
+    try:
+        yield
+    except Exception as error:
+        end_prompt(str(error))
+        raise
+    finally:
+        end_prompt()
 
 
 def note_node(label: str) -> None:

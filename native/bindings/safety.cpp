@@ -49,6 +49,7 @@ void bind_safety(py::module_& parent) {
       .def("forget_verdicts", &Monitor::forget_verdicts, slow)
       .def("refresh", &Monitor::refresh, slow)
       .def("begin_render", &Monitor::begin_render, slow)
+      .def("rendering", &Monitor::rendering, slow)
       .def("note_node", &Monitor::note_node, slow)
       .def("note_log", &Monitor::note_log, slow)
       .def("end_render", &Monitor::end_render, slow)

@@ -43,6 +43,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   // Rereads the state folder, which another process may have changed.
   void refresh();
   void begin_render(const std::string& activity);
+  bool rendering() { return running() != nullptr; }
   void note_node(const std::string& label);
   void note_log(const std::string& text);
   void end_render(const std::optional<std::string>& error);

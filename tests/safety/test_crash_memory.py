@@ -200,3 +200,22 @@ def test_a_reset_from_a_shell_reaches_a_running_host(gpu):
         assert json.loads(host.stdout.readline()) == "pytorch"
         gpu.cli("reset")
         assert json.loads(host.communicate("\n")[0]) == "int8"
+
+
+def test_recording_opens_a_prompt_only_when_none_is_open(gpu):
+    assert gpu.run(f"""
+        def markers():
+            return len(list(safety.home().glob("markers/*.json")))
+        with safety.recording("render"):
+            with safety.recording("tuning"):
+                say(markers())
+            say(markers())
+        say(markers())
+        try:
+            with safety.recording("tuning"):
+                attend()
+                raise RuntimeError('{TORCH_700}')
+        except RuntimeError:
+            incident = safety.report().data["last_incident"]
+            say([markers(), incident["activity"], incident["safe_mode"]])
+    """) == [1, 1, 0, [0, "tuning", True]]
