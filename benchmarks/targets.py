@@ -134,16 +134,19 @@ def host_ms(call: Callable[[], object]) -> float:
 def auto() -> None:
     lengths = (16, 128, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
     sweep = [Case(24, dim, *pair) for dim in (64, 128) for pair in itertools.product(lengths, lengths)]
-    misses = 0
     cases = [*SHAPES.values(), *sweep]
+    behind = {"Keel's own backends": 0, "those and a bare PyTorch call": 0}
     for case in cases:
         qkv = case.make(GPU)
-        chosen, pytorch = (ms(function, *qkv, seconds=0.01) for function in (attention, scaled_dot_product_attention))
-        best = min(pytorch, ms(attention, *qkv, backend="int8", seconds=0.01)) if case.keys >= 1024 else pytorch
-        if chosen > max(1.05 * best, best + 0.01):
-            misses += 1
-            print(f"       {case}: auto {chosen:.3f} ms, best {best:.3f} ms, PyTorch {pytorch:.3f} ms")
-    verdict(f"shapes of {len(cases)} where auto is over 5% and 10 microseconds behind", misses, most=0)
+        backends = ("auto", "pytorch", "int8") if case.keys >= 1024 else ("auto", "pytorch")
+        chosen, *others = (ms(attention, *qkv, backend=backend, seconds=0.01) for backend in backends)
+        bare = ms(scaled_dot_product_attention, *qkv, seconds=0.01)
+        for against, best in zip(behind, (min(others), min(*others, bare)), strict=True):
+            behind[against] += chosen > max(1.05 * best, best + 0.01)
+        if chosen > max(1.05 * min(others), min(others) + 0.01):
+            print(f"       {case}: auto {chosen:.3f} ms, best {min(others):.3f} ms, bare PyTorch {bare:.3f} ms")
+    for against, count in behind.items():
+        verdict(f"shapes of {len(cases)} where auto is 5% and 10 microseconds behind {against}", count, most=0)
 
 
 def accuracy() -> None:

@@ -60,7 +60,7 @@ def follow(call: Call, way: Route) -> tuple[Tensor, Tensor | None]:
 def _objection(call: Call, device: int | None) -> str | None:
     if device is None:
         return "PyTorch is the fast path on the CPU"
-    slow = call.return_lse or call.q.dtype == torch.float32
+    slow = call.q.dtype == torch.float32 or not (fallback.takes_whole(call) or fallback.on_cudnn(call))
     with int8.native_refusals():
         return size_rule.rule(device).model.objection(call.shape, call.mask_shape(), call.causal, slow) or None
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from . import exact
 from .arguments import Call
@@ -20,20 +21,31 @@ _INDEX_LIMIT = 1 << 31
 _GRID_LIMIT = 1 << 15
 _PIECE_SECONDS = 0.25
 _FEWEST_ROWS = 16
+_OLDEST_TESTED_CUDNN = 91900
 
 
 def takes_whole(call: Call) -> bool:
     """Whether PyTorch can be given the tensors as they are, in one short call."""
-    return (
-        0 not in call.shape
-        and _safe_as_it_is(call)
-        and _operations(call) <= _piece_operations(call.q.device, call.q.dtype)
-    )
+    return _short_and_plain(call, reach=_INDEX_LIMIT)
+
+
+def on_cudnn(call: Call) -> bool:
+    """Whether a call that is only too far-flung for the other kernels would go to cuDNN, which has 64-bit offsets.
+
+    That depends on PyTorch's settings of the moment, so it is asked each time.
+    """
+    if not call.q.is_cuda or call.mask is not None or not _short_and_plain(call, reach=math.inf):
+        return False
+    if (torch.backends.cudnn.version() or 0) < _OLDEST_TESTED_CUDNN:
+        return False
+    grouped = call.shape[1] != call.shape[2]
+    choice = torch._fused_sdp_choice(call.q, call.k, call.v, is_causal=call.causal, enable_gqa=grouped)
+    return choice == SDPBackend.CUDNN_ATTENTION.value
 
 
 def run(call: Call, whole: bool) -> tuple[Tensor, Tensor | None]:
     """`whole` is what `takes_whole` gave."""
-    if whole:
+    if whole or on_cudnn(call):
         try:
             return exact.attend(call.q, call.k, call.v, call.mask, call.scale, call.causal), None
         except torch.OutOfMemoryError:
@@ -75,15 +87,18 @@ def _common_dtype(call: Call) -> torch.dtype:
     return torch.promote_types(torch.promote_types(call.q.dtype, call.k.dtype), call.v.dtype)
 
 
-def _safe_as_it_is(call: Call) -> bool:
+def _short_and_plain(call: Call, reach: float) -> bool:
+    """`reach` is the limit on the offsets in Q, K and V."""
     batch, heads, _, queries, keys, _ = call.shape
+    if 0 in call.shape or _operations(call) > _piece_operations(call.q.device, call.q.dtype):
+        return False
     if call.return_lse or (call.causal and call.mask is not None) or not call.q.dtype == call.k.dtype == call.v.dtype:
         return False
     if max(batch, heads) > _GRID_LIMIT or batch * heads * queries * call.v.shape[3] >= _INDEX_LIMIT:
         return False
     if call.mask is not None and max(_reach(call.mask), math.prod(call.mask.shape[:3]) * keys) >= _INDEX_LIMIT:
         return False
-    return _fits_kernels(call.q) and _fits_kernels(call.k) and _fits_kernels(call.v)
+    return all(_aligned(tensor) and _reach(tensor) < reach for tensor in (call.q, call.k, call.v))
 
 
 def _reach(tensor: Tensor) -> int:
@@ -91,12 +106,11 @@ def _reach(tensor: Tensor) -> int:
     return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _fits_kernels(tensor: Tensor) -> bool:
-    batch, heads, rows, dim = tensor.shape
-    batch_stride, head_stride, row_stride, column_stride = (tensor.stride(axis) for axis in range(4))
-    reach = (batch - 1) * batch_stride + (heads - 1) * head_stride + (rows - 1) * row_stride + dim
-    strides = (batch > 1 and batch_stride) | (heads > 1 and head_stride) | row_stride
-    return column_stride == 1 and reach < _INDEX_LIMIT and (strides % 8 == tensor.data_ptr() % 16 == 0 or dim % 8 != 0)
+def _aligned(tensor: Tensor) -> bool:
+    """A head size that is no multiple of 8 is PyTorch's own business: it pads it, or takes its plain path."""
+    *strides, last = tensor.stride()
+    steps = [stride for size, stride in zip(tensor.shape, strides, strict=False) if size > 1]
+    return last == 1 and (tensor.shape[3] % 8 != 0 or math.gcd(*steps) % 8 == tensor.data_ptr() % 16 == 0)
 
 
 def _operations(call: Call) -> int:

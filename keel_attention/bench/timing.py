@@ -1,8 +1,10 @@
 """Times whole calls."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,20 +14,31 @@ def milliseconds(call: Callable[[], object], device: torch.device, seconds: floa
 
     A call that alone takes longer than that is timed three times.
     """
+    call()
+    once = _batches(call, device, 1, 1)[0]
+    if once > 1e3 * seconds:
+        return statistics.median([once, *_batches(call, device, 2, 1)])
+    call()  # The first batch starts behind this call, as the others start behind theirs.
+    return statistics.median(_batches(call, device, 5, max(1, int(1e3 * seconds / 5 / once))))
 
-    def batch(count: int) -> float:
-        start = time.perf_counter()
+
+def _batches(call: Callable[[], object], device: torch.device, batches: int, count: int) -> list[float]:
+    """Each batch's milliseconds for a call. Nothing waits for the GPU between them."""
+
+    def mark() -> Any:
+        if device.type != "cuda":
+            return 1e3 * time.perf_counter()
+        return torch.cuda.current_stream(device).record_event(torch.cuda.Event(enable_timing=True))
+
+    marks = [mark()]
+    for _ in range(batches):
         for _ in range(count):
             call()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return (time.perf_counter() - start) / count
-
-    batch(1)
-    once = batch(1)
-    if once > seconds:
-        return 1e3 * statistics.median([once, batch(1), batch(1)])
-    return 1e3 * statistics.median(batch(max(1, int(seconds / 5 / once))) for _ in range(5))
+        marks.append(mark())
+    if device.type != "cuda":
+        return [(end - start) / count for start, end in itertools.pairwise(marks)]
+    marks[-1].synchronize()
+    return [start.elapsed_time(end) / count for start, end in itertools.pairwise(marks)]
 
 
 def scratch_bytes(call: Callable[[], torch.Tensor], device: torch.device) -> int | None:

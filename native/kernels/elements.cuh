@@ -11,7 +11,9 @@ namespace keel {
 
 KEEL_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 KEEL_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / 32); }
-// The same, in a form that tells the compiler that a branch on it never splits a warp.
+// A value that the whole warp shares, marked so. Branches on it then never split the warp, and it takes no lane's
+// register.
+KEEL_DEVICE int uniform(int value) { return __reduce_max_sync(ptx::kWholeWarp, value); }
 KEEL_DEVICE int uniform_warp_index() { return __shfl_sync(ptx::kWholeWarp, warp_index(), 0); }
 
 template <DType kType>

@@ -28,6 +28,10 @@ enum TileFlag : std::uint8_t {
   kKeyBiases = 1,   // Keys differ in bias: some are hidden, padding, weighted by a mask, or have a value gain.
   kKeyScales = 2,   // Each key has its own scale.
   kValueGains = 4,  // Each value was enlarged by its own gain, and its bias lowered to match.
+
+  // Biases that differ gently are folded into V. In place of the excess gains, a byte for each key says by how many
+  // 256ths its weight falls short.
+  kShortfalls = 8,
 };
 
 struct alignas(16) TileHeader {
@@ -42,6 +46,11 @@ enum KeyTerm : std::uint8_t { kScaleTerm, kBiasTerm, kExcessGainTerm, kKeyTerms 
 
 // Where a key lies in such an array on the GPU: of every 32, each lane's 8 are adjacent.
 KEEL_SHARED constexpr int term_index(int key) { return key / 32 * 32 + key % 8 / 2 * 8 + key % 32 / 8 * 2 + key % 2; }
+
+// Where its shortfall lies in that array, in bytes: each lane's 8 in the order of its weights.
+KEEL_SHARED constexpr int shortfall_offset(int key) {
+  return term_index(key) / 8 * 16 + key % 32 / 16 * 4 + key % 2 * 2 + key % 16 / 8;
+}
 
 // A tile is K, then V transposed, then its header, then its key terms.
 //

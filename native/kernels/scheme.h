@@ -40,6 +40,12 @@ KEEL_SHARED float mask_bias(float entry, DType dtype) {
 // A key's own scale as a share of its tile's. The margin keeps it large enough once it is rounded to float16.
 KEEL_SHARED float scale_share(float peak, float largest) { return peak * factor_for(largest, 1.001F) + 0x1p-24F; }
 
+// Biases within a factor of two can be folded into V, at the cost of at most one of its bits for the lightest keys.
+KEEL_SHARED bool gentle(float lowest_bias, float highest_bias) {
+  return lowest_bias < highest_bias && highest_bias - lowest_bias <= 1;
+}
+KEEL_SHARED float shortfall_for(float relative_bias) { return rintf(256 * (1 - exp2f(relative_bias))); }
+
 // Statistics come from a sample. Any values give exact attention, so only the rounding error depends on them.
 KEEL_SHARED constexpr int sample_size(int padded_dim) { return padded_dim > 128 ? 128 : 256; }
 

@@ -25,6 +25,7 @@ class TilePacker {
     header_ = {};
     for (int key = 0; key < p_.tile_keys; ++key) biases_[key] = key_bias(p_, slot_, first_key + key);
     pack_keys();
+    fold_biases();
     pack_values();
 
     float top = -kInfinity;
@@ -90,19 +91,30 @@ class TilePacker {
     }
   }
 
+  void fold_biases() {
+    kept_.assign(biases_.size(), 1);
+    const auto [lowest, top] = std::ranges::minmax(biases_);
+    if (format_.precise || !std::ranges::all_of(biases_, is_finite) || !gentle(lowest, top)) return;
+    header_.flags |= kShortfalls;
+    for (int key = 0; key < p_.tile_keys; ++key) {
+      kept_[key] = 1 - shortfall_for(biases_[key] - top) / 256;
+      biases_[key] = top;
+    }
+  }
+
   void pack_values() {
     const Spread spread = survey(p_.v, [&](std::span<float> row) {
       for (int c = 0; c < format_.dim; ++c) row[c] *= statistic(kValueFactor, c);
     });
     const float code = format_.precise ? 1 : kLargestCode;
     const bool uneven = !format_.precise && spread.uneven_values();
-    if (uneven) header_.flags |= kValueGains;
+    if (uneven) header_.flags = (header_.flags | kValueGains) & ~std::uint32_t{kShortfalls};
     header_.value_scale = spread.largest / code;
     for (int key = 0; key < p_.tile_keys; ++key) {
       const float gain = uneven ? spread.gain(peaks_[key]) : 1;
-      const float factor = factor_for(spread.largest / gain, code);
+      const float factor = factor_for(spread.largest / gain, code) * kept_[key];
       biases_[key] -= std::log2(gain);
-      write_term(kExcessGainTerm, key, gain - 1);
+      write_term(kExcessGainTerm, key, gain * kept_[key] - 1);
       if (format_.precise) {
         std::byte* halves = tile_ + format_.values_offset() + std::ptrdiff_t{2} * key * format_.dim;
         for (std::ptrdiff_t c = 0; c < format_.dim; ++c) store(halves + 2 * c, DType::kFloat16, rows_[key][c] * factor);
@@ -122,6 +134,7 @@ class TilePacker {
   std::vector<Row> rows_;
   std::vector<float> peaks_;  // Negative for a row that is left out.
   std::vector<float> biases_;
+  std::vector<float> kept_;  // The share of a key's weight that is folded into its value.
 };
 
 }  // namespace

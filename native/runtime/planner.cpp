@@ -58,12 +58,14 @@ class Search {
     double lowest = best_group(best, kDefaultScratchLimit).cost;
     const double partial_bytes =
         4.0 * problem_.shape.sharing() * static_cast<double>(problem_.shape.queries) * kernel_.variant.format.dim;
+    // A mask that differs between queries leaves the splits unequal, so the estimate flatters them.
+    const double worthwhile = problem_.mask.queries > 1 ? 0.75 : 0.98;
     for (std::int64_t splits = best + 1; splits <= std::min(whole.tiles() / 4, 2 * machine_.multiprocessors);
          ++splits) {
       if (partial_bytes * static_cast<double>(splits) > kDefaultScratchLimit) break;
       if (plan({.splits = splits}).scratch_bytes() > kDefaultScratchLimit) break;
       const double cost = best_group(splits, kDefaultScratchLimit).cost;
-      if (cost < 0.98 * lowest) {
+      if (cost < worthwhile * lowest) {
         best = splits;
         lowest = cost;
       }

@@ -26,7 +26,7 @@ class SpeedModel {
   // size, they are fitted to those instead. `kernel` is the one to prefer.
   SpeedModel(const DeviceInfo& card, std::string kernel, std::span<const Timing> timings);
 
-  // Why `auto` should leave the call to PyTorch, or empty. `slow_in_pytorch` is for float32 and for the log-sum-exp.
+  // Why `auto` should leave the call to PyTorch, or empty. `slow_in_pytorch` is for float32, and calls run in pieces.
   // Throws Unsupported if no kernel takes it.
   [[nodiscard]] std::string objection(const Problem& problem, bool slow_in_pytorch) const;
 

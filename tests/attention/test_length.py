@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 from judge import assert_attends, assert_close, far_apart, noise
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from keel_attention import attention, fallback
 from keel_attention.bench.inputs import sampled_error
@@ -92,14 +93,17 @@ def test_pytorch_gets_only_compact_groups_of_heads(pytorch, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_the_memory_efficient_kernel_on_h3s_fused_view_at_110_000_rows(pytorch):
+@pytest.mark.parametrize(
+    "allowed", [[SDPBackend.EFFICIENT_ATTENTION], [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]]
+)
+def test_pytorch_on_h3s_fused_view_at_110_000_rows(pytorch, allowed):
     require_gigabytes("cuda", 12)
     fused = torch.randn(110_000, 3, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
     q, k, v = (fused[None, :, part].transpose(1, 2) for part in range(3))
     q = q[:, :, ::100]
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+    with sdpa_kernel(allowed):
         out = pytorch(q, k, v)
     assert torch.cuda.max_memory_allocated() - before - out.nbytes <= 128 << 20
     assert sampled_error(out, q, k, v) < 0.005

@@ -80,6 +80,18 @@ def test_a_bias_that_fades_along_the_keys(int8, last):
     assert_attends(int8(q, k, v, bias), q, k, v, bias)
 
 
+@pytest.mark.parametrize("loud", [1, 40])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_gentle_bias_weighs_numerator_and_denominator_alike(int8, loud, dim):
+    q, k, v = noise(keys=1024, dim=dim, dtype=torch.float32)
+    bias = 0.65 * torch.rand(1024)
+    v[:, :, ::300] *= loud
+    out, lse = int8(q, k, v, bias, return_lse=True)
+    assert_attends(out, q, k, v, bias)
+    torch.testing.assert_close(lse.double(), reference(q, k, v, bias)[1], atol=0.01, rtol=0)
+    assert_attends(int8(3 * q, k, v * 0 + 1, bias), 3 * q, k, v * 0 + 1, bias, bound=0.002)
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 @pytest.mark.parametrize("rows", [1, 200])
 def test_a_mask_entry_that_is_not_finite_shows(int8, bad, rows):

@@ -1,9 +1,7 @@
 // From a tile's integer dot products to the exponents of its softmax weights.
 #pragma once
 
-#include <climits>
-
-#include "kernels/row.cuh"
+#include "kernels/attend/mask.cuh"
 #include "kernels/variants.h"
 
 namespace keel {
@@ -20,15 +18,6 @@ struct Exponents {
   float top[2];  // The logit that 255 stands for, in log2 units.
 };
 
-// What a mask that differs between queries means for a warp in one tile.
-struct ScoreMask {
-  const Params& p;
-  const std::byte* plane;  // This head's mask.
-  int first_row;
-  int first_key;
-  bool mixed;  // The mask must be read.
-};
-
 // One array of a tile's key terms, as this lane's scores need it.
 class Terms {
  public:
@@ -41,6 +30,9 @@ class Terms {
     const std::uint32_t words[4] = {run.x, run.y, run.z, run.w};
     return {ptx::widen_float16(words[band % 4]), ptx::widen_float16(words[band % 4] >> 16U)};
   }
+
+  // In a tile with shortfalls, the bytes of this lane's 8 keys in a part of 32.
+  [[nodiscard]] KEEL_DEVICE uint2 bytes(int part) const { return *reinterpret_cast<const uint2*>(runs_ + part * 4); }
 
  private:
   const uint4* runs_;
@@ -78,21 +70,21 @@ struct Scores {
 
   template <Variant kVariant>
   KEEL_DEVICE Exponents exponents(const float (&query_scale)[2], const TileHeader& tile, const std::byte* terms,
-                                  const ScoreMask& mask) {
+                                  const ScoreMask<kKeys>& mask) {
     // The portable kernel takes the maxima before it tests the flags, where they overlap its last products.
     constexpr bool kEarly = kVariant.family == Family::kPortable;
     Exponents result;
-    const bool masked = kVariant.masked && (mask.mixed || (mask.p.causal && mask.first_key + kKeys > mask.first_row));
+    const bool masked = kVariant.masked && mask.matters();
     const float unit[2] = {query_scale[0] * tile.key_scale, query_scale[1] * tile.key_scale};
     if constexpr (kEarly) find_largest();
 
-    if (kVariant.format.precise || tile.flags != 0 || masked) [[unlikely]] {
+    if (kVariant.format.precise || (tile.flags & (kKeyBiases | kKeyScales)) != 0 || masked) [[unlikely]] {
       if (kVariant.format.precise || (tile.flags & kKeyScales) != 0 || masked) {
         update(Terms(terms, kScaleTerm, kKeys),
                [](float score, int, float scale) { return (score - kOrigin) * scale; });
         update(Terms(terms, kBiasTerm, kKeys),
                [&](float dot, int row, float bias) { return fmaf(dot, unit[row], bias); });
-        if (masked) apply(mask);
+        if (masked) mask.apply(bits);
         return of_logits(tile.bias);
       }
       // Biases alone are cheaper in the scores' own units. One of them is zero, so the largest score stays positive.
@@ -116,40 +108,6 @@ struct Scores {
   // The intercept is rounded at the size of kOrigin * slope, so a steep slope could push a whole tile out of range.
   // At the upper limit, rounding Q and K has already moved the logits by tens.
   KEEL_DEVICE static float slope_for(float unit) { return fminf(fmaxf(unit, kFlattest), 0.25F); }
-
-  // One row and 32 keys at a time, in a real loop: unrolled, its loads would all start at once and take more registers
-  // than there are.
-  KEEL_DEVICE void apply(const ScoreMask& mask) {
-    const Params& p = mask.p;
-    constexpr int kParts = kKeys / 32;
-#pragma unroll 1
-    for (int step = 0; step < 2 * kParts; ++step) {
-      const int key = mask.first_key + step / 2 * 32 + quad_lane() * 2;
-      const int query = min(mask.first_row + quad_index() + step % 2 * 8, static_cast<int>(p.shape.queries) - 1);
-      const int reach = min(p.causal ? query + 1 : INT_MAX, static_cast<int>(p.shape.keys)) - key;
-      float biases[8];
-      const auto gather = [&](auto read) {
-        const std::byte* entry = mask.plane + query * p.mask.row_stride + key * p.mask.column_stride;
-        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
-          biases[i] = i / 2 * 8 + i % 2 < reach ? read(entry) : -kInfinity;
-          entry += (i % 2 == 0 ? 1 : 7) * p.mask.column_stride;
-        }
-      };
-      if (mask.mixed) {
-        with_mask_reader(p.mask.dtype, gather);
-      } else {
-        gather([](const std::byte*) { return 0.F; });
-      }
-      const std::uint32_t now = ptx::held(1U << step);  // Opaque, or the compiler would index the registers by it.
-      KEEL_UNROLLED for (int which = 0; which < 2 * kParts; ++which) {
-        if ((now >> which & 1U) == 0) continue;
-        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
-          int& score = bits[which / 2 * 4 + i / 2][which % 2 * 2 + i % 2];
-          score = __float_as_int((biases[i] == -kInfinity ? 0 : __int_as_float(score)) + biases[i]);
-        }
-      }
-    }
-  }
 
   // For scores that are already logits. They are made relative to the largest, which is exact however large it is.
   KEEL_DEVICE Exponents of_logits(float tile_bias) {

@@ -30,7 +30,7 @@ class Walk {
       }
       const std::uint32_t first = shown_ & -shown_;
       shown_ ^= first;
-      return {first != 0 ? unread_ - 1 - __clz(static_cast<int>(first)) : -1, (mixed_ & first) != 0};
+      return {uniform(first != 0 ? unread_ - 1 - __clz(static_cast<int>(first)) : -1), (mixed_ & first) != 0};
     } else {
       return {unread_ < end_ ? unread_++ : -1, false};
     }

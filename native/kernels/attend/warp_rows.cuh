@@ -28,30 +28,35 @@ struct WarpRows {
     queries.load(p, work, Format(kVariant.format).statistics(p, work.slot), work.first_row + warp_index() * 16);
     if constexpr (kVariant.masked) {
       mask_plane = p.mask.row(work.batch, work.head, 0);
-      first_row = static_cast<int>(work.first_row) + uniform_warp_index() * 16;
+      first_row = static_cast<int>(work.first_row);
     }
   }
 
-  // Readies the softmax for a tile whose header and terms lie in `stage`. Then calls `turn(weights, worth)`,
-  // which is to round the weights and add their product with V. It has no branch, so the compiler
-  // can overlap all its parts.
+  // Readies the softmax for a tile whose header and terms lie in `stage`. Then calls `turn(weights, worth, count)`,
+  // which is to round the weights, and then call `count()` and add their product with V in the order that suits it.
   template <class Turn>
   KEEL_DEVICE void attend(Scores<kKeys>& scores, const float (&query_scale)[2], const Params& p, Visit visit,
                           const std::byte* stage, Turn turn) {
     const TileHeader header = *reinterpret_cast<const TileHeader*>(stage + kFormat.header_offset());
     const std::byte* terms = stage + kFormat.terms_offset();
-    const ScoreMask mask{p, mask_plane, first_row, visit.tile * kKeys, visit.mixed};
+    const ScoreMask<kKeys> mask{p, mask_plane, first_row, visit.tile * kKeys, visit.mixed};
     const Exponents exponents = scores.template exponents<kVariant>(query_scale, header, terms, mask);
     const Worth worth = softmax.admit(exponents.top, header.value_scale, tidy_at(visit.tile));
     const auto run = [&](auto weights) {
-      turn(weights, worth);
-      softmax.count(weights, worth);
+      turn(weights, worth, [&] {
+        softmax.count(weights, worth);
+        if constexpr (kVariant.masked && !kFormat.precise && !decltype(weights)::kHasGains) {
+          if ((header.flags & kShortfalls) == 0) return;
+          softmax.count_unrounded({weights.shortfall(0) / -256, weights.shortfall(1) / -256}, worth);
+        }
+      });
     };
     const bool gains = !kFormat.precise && (header.flags & kValueGains) != 0;
     if constexpr (kVariant.family == Family::kPortable) {
       // A second copy of its long turn would spill, so the portable kernel counts gains in a pass of their own.
       if (gains) [[unlikely]] {
         Weights<kKeys, false, true> weights(scores, exponents, terms);
+        weights.keep_apart();
         weights.round();
         softmax.count_unrounded(weights.unrounded, worth);
       }

@@ -10,6 +10,7 @@ namespace keel {
 template <int kKeys, bool kPrecise, bool kGains>
 class Weights {
  public:
+  static constexpr bool kHasGains = kGains;
   static constexpr int kSteps = kKeys / (kPrecise ? 16 : 32);
   std::uint32_t codes[kSteps][4];
   // This lane's part of each row's sum.
@@ -19,16 +20,16 @@ class Weights {
   KEEL_DEVICE Weights(const Scores<kKeys>& scores, const Exponents& exponents, const std::byte* terms)
       : scores_(scores), exponents_(exponents), excess_(terms, kExcessGainTerm, kKeys) {}
 
-  // Makes the weights of keys [first, end), multiples of 16. kHoldBack keeps the compiler from working ahead on
-  // gains: from sharing exponents with the plain branch, and from starting every key at once. Whether that avoids
-  // spills or causes them depends on the kernel.
-  template <bool kHoldBack = true>
+  // Keeps the compiler from sharing these exponents with another Weights', which would hold them all in registers.
+  KEEL_DEVICE void keep_apart() {
+    KEEL_UNROLLED for (float& slope : exponents_.slope) slope = __uint_as_float(ptx::held(__float_as_uint(slope)));
+  }
+
+  // Makes the weights of keys [first, end), multiples of 16. With kInOrder, keys with gains wait for those before them.
+  template <bool kInOrder = false>
   KEEL_DEVICE void round(int first = 0, int end = kKeys) {
-    if (kGains && kHoldBack && first == 0) {
-      KEEL_UNROLLED for (float& slope : exponents_.slope) slope = __uint_as_float(ptx::held(__float_as_uint(slope)));
-    }
     KEEL_UNROLLED for (int band = first / 8; band < end / 8; band += 2) {
-      if (kGains && kHoldBack && band >= 4) {
+      if (kGains && kInOrder && band >= 4) {
         KEEL_UNROLLED for (float& intercept : exponents_.intercept) intercept = fmaf(0.F, earlier_, intercept);
       }
       earlier_ = unrounded[1];
@@ -53,6 +54,16 @@ class Weights {
         }
       }
     }
+  }
+
+  // What the rounded weights of a row lose to the keys' shortfalls, in 256ths. This lane's part.
+  [[nodiscard]] KEEL_DEVICE float shortfall(int row) const {
+    std::uint32_t sum = 0;
+    KEEL_UNROLLED for (int step = 0; step < kSteps; ++step) {
+      const uint2 bytes = excess_.bytes(step);
+      sum = __dp4a(codes[step][row], bytes.x, __dp4a(codes[step][row + 2], bytes.y, sum));
+    }
+    return static_cast<float>(sum);
   }
 
  private:

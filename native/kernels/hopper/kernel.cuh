@@ -55,10 +55,12 @@ class Block {
       ptx::wgmma_wait<0>();
       ptx::pin(scores.bits);
       const float2 scale = own_scales(shared);
-      rows.attend(scores, {scale.x, scale.y}, p, visit, ring.pointer(turn), [&](auto& weights, const Worth& worth) {
-        round_in_turn(weights, group, hidden_zero(p));
-        multiply_values(rows.softmax, weights.codes, worth, ring.address(turn) + kValuesOffset);
-      });
+      rows.attend(scores, {scale.x, scale.y}, p, visit, ring.pointer(turn),
+                  [&](auto& weights, const Worth& worth, auto count) {
+                    round_in_turn(weights, group, hidden_zero(p));
+                    count();
+                    multiply_values(rows.softmax, weights.codes, worth, ring.address(turn) + kValuesOffset);
+                  });
       ring.release(turn);
       turn = turn.next();
       visit = next;
@@ -80,11 +82,13 @@ class Block {
   // for a weight, or the compiler would move it to the start.
   template <class Weights>
   KEEL_DEVICE static void round_in_turn(Weights& weights, int group, std::uint32_t zero) {
+    constexpr bool kHoldBack = kDim == 64;  // With registers to spare, the compiler works so far ahead that it spills.
+    if (kHoldBack && Weights::kHasGains) weights.keep_apart();
     ptx::named_sync(kExponentialsFree + group, 256);
-    weights.template round<kDim == 64>(0, kHandover);
+    weights.template round<kHoldBack>(0, kHandover);
     const std::uint32_t last = weights.codes[(kHandover - 16) / 32][(kHandover - 16) / 8 % 4];
     ptx::named_arrive(kExponentialsFree + (group + 1) % kGroups + static_cast<int>(last * zero), 256);
-    weights.template round<kDim == 64>(kHandover, kKeys);
+    weights.template round<kHoldBack>(kHandover, kKeys);
   }
 
   KEEL_DEVICE static float2& own_scales(std::byte* shared) {

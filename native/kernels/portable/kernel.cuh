@@ -46,11 +46,13 @@ class Block {
       Scores<kKeys> scores;
       multiply_keys(scores, rows.queries, ring.address(turn) + own_key_row);
       if (loads && next) ring.fill(turn.next(), tiles, next.tile);
-      rows.attend(scores, rows.queries.scale, p, visit, ring.pointer(turn), [&](auto& weights, const Worth& worth) {
-        weights.round();
-        multiply_values(rows.softmax, weights, worth, ring.address(turn) + own_value_row + kValuesOffset,
-                        hidden_zero(p));
-      });
+      rows.attend(scores, rows.queries.scale, p, visit, ring.pointer(turn),
+                  [&](auto& weights, const Worth& worth, auto count) {
+                    weights.round();
+                    multiply_values(rows.softmax, weights, worth, ring.address(turn) + own_value_row + kValuesOffset,
+                                    hidden_zero(p));
+                    count();
+                  });
       ring.release(turn);
       turn = turn.next();
       visit = next;

@@ -33,16 +33,30 @@ class TilePacker {
       values[r] = visible ? p_.v.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
       if (visible) Row<kDim>::prefetch(values[r], p_.v, static_cast<int>(p_.shape.dim));
     }
+#if __CUDA_ARCH__ == 900
+    prefetch_later_keys();
+#endif
     TileHeader header{};
     float key_scale[2];
     float gain[2];
     pack_keys(keys, key_peaks, header, key_scale);
+    if (!kPrecise && p_.mask_form == MaskForm::kPerKey) fold_biases(biases, header);
     pack_values(values, value_peaks, header, gain);
     write_terms(biases, header, key_scale, gain);
   }
 
  private:
   KEEL_DEVICE static int key(int r) { return warp_index() * 16 + quad_index() + 8 * r; }
+
+  // For a block of the next wave, so that memory stays busy while this one computes. It takes a large L2 cache.
+  KEEL_DEVICE void prefetch_later_keys() const {
+    constexpr std::uint32_t kBlocksAhead = 192;
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      const std::int64_t later = first_key_ + ceil_div(kBlocksAhead, p_.slots) * kKeys + key(r);
+      if (later < p_.shape.keys)
+        Row<kDim>::prefetch(p_.k.row(slot_.batch, slot_.kv_head, later), p_.k, static_cast<int>(p_.shape.dim));
+    }
+  }
 
   // Shares the rows' peaks through `peaks`, and sums them up. A row that is not finite becomes zeros with a NaN bias,
   // which reaches exactly the queries that see it.
@@ -93,6 +107,34 @@ class TilePacker {
     }
   }
 
+  // Shares the keys' biases through `biases`, and gives the lowest (NaN if one is) and the highest.
+  KEEL_DEVICE float2 bias_range(float* biases) const {
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      if (quad_lane() == 0) biases[key(r)] = bias_[r];
+    }
+    __syncthreads();
+    float depth = -kInfinity, top = -kInfinity;
+    KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) {
+      depth = ptx::max_or_nan(depth, -biases[i + lane_index()]);
+      top = fmaxf(top, biases[i + lane_index()]);
+    }
+    KEEL_UNROLLED for (int span = 1; span < 32; span *= 2) {
+      depth = ptx::max_or_nan(depth, __shfl_xor_sync(ptx::kWholeWarp, depth, span));
+      top = fmaxf(top, __shfl_xor_sync(ptx::kWholeWarp, top, span));
+    }
+    return {-depth, top};
+  }
+
+  KEEL_DEVICE void fold_biases(float* biases, TileHeader& header) {
+    const auto [lowest, top] = bias_range(biases);
+    if (!gentle(lowest, top)) return;
+    header.flags |= kShortfalls;
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      kept_[r] = 1 - shortfall_for(bias_[r] - top) / 256;
+      bias_[r] = top;
+    }
+  }
+
   KEEL_DEVICE void pack_values(const std::byte* const (&sources)[2], float* peaks, TileHeader& header,
                                float (&gain)[2]) {
     constexpr float kCode = kPrecise ? 1 : kLargestCode;
@@ -102,12 +144,12 @@ class TilePacker {
     float own[2];
     const Spread spread = survey(rows, own, peaks);
     const bool uneven = !kPrecise && spread.uneven_values();
-    if (uneven) header.flags |= kValueGains;
+    if (uneven) header.flags = (header.flags | kValueGains) & ~std::uint32_t{kShortfalls};
     header.value_scale = spread.largest / kCode;
     float factor[2];
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       gain[r] = uneven ? spread.gain(own[r]) : 1;
-      factor[r] = factor_for(spread.largest / gain[r], kCode);
+      factor[r] = factor_for(spread.largest / gain[r], kCode) * kept_[r];
     }
 
     // The warp's 16 keys are one core matrix of each band of channels, or two when they are 16-bit.
@@ -129,29 +171,23 @@ class TilePacker {
   }
 
   KEEL_DEVICE void write_terms(float* biases, TileHeader& header, const float (&key_scale)[2], const float (&gain)[2]) {
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      bias_[r] -= __log2f(gain[r]);
-      if (quad_lane() == 0) biases[key(r)] = bias_[r];
-    }
-    __syncthreads();
-    float top = -kInfinity;
-    KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) top = fmaxf(top, biases[i + lane_index()]);
-    KEEL_UNROLLED for (int span = 1; span < 32; span *= 2) top =
-        fmaxf(top, __shfl_xor_sync(ptx::kWholeWarp, top, span));
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) bias_[r] -= __log2f(gain[r]);
+    const auto [lowest, top] = bias_range(biases);
     header.bias = top == -kInfinity ? 0 : top;
+    if (lowest != header.bias) header.flags |= kKeyBiases;
+    if (threadIdx.x == 0) *reinterpret_cast<TileHeader*>(tile_ + kFormat.header_offset()) = header;
 
+    const int which = quad_lane();
+    std::byte* terms = tile_ + kFormat.terms_offset() + which * kKeys * 2;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      const int which = quad_lane();
       const float term =
-          which == kScaleTerm ? key_scale[r] : (which == kBiasTerm ? bias_[r] - header.bias : gain[r] - 1);
-      const int offset = kFormat.terms_offset() + (which * kKeys + term_index(key(r))) * 2;
-      if (which < kKeyTerms) Element<DType::kFloat16>::store(tile_ + offset, term);
+          which == kScaleTerm ? key_scale[r] : (which == kBiasTerm ? bias_[r] - header.bias : gain[r] * kept_[r] - 1);
+      if (which == kExcessGainTerm && (header.flags & kShortfalls) != 0) {
+        terms[shortfall_offset(key(r))] = static_cast<std::byte>(static_cast<int>(term * -256));
+      } else if (which < kKeyTerms) {
+        Element<DType::kFloat16>::store(terms + term_index(key(r)) * 2, term);
+      }
     }
-    if (warp_index() != 0) return;
-    bool differs = false;
-    KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) differs |= biases[i + lane_index()] != header.bias;
-    if (__any_sync(ptx::kWholeWarp, differs)) header.flags |= kKeyBiases;
-    if (lane_index() == 0) *reinterpret_cast<TileHeader*>(tile_ + kFormat.header_offset()) = header;
   }
 
   const Params& p_;
@@ -160,6 +196,7 @@ class TilePacker {
   const float* statistics_;
   std::byte* tile_;
   float bias_[2];
+  float kept_[2] = {1, 1};  // The share of a key's weight that is folded into its value.
 };
 
 }  // namespace keel::quantise
