@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import __version__, size_rule
+from .. import __version__, safety, size_rule
 from . import chart, suite
 from .contenders import contenders, peer_versions
 from .suite import SHAPES, Case, Row
@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
 
     print(f"{result['device']}, torch {result['torch']}", file=stream)
     names = [name for name in SHAPES if name != "small"] if "all" in shapes else shapes
-    with suite.recorded("bench"):
+    with safety.recording("bench"):
         result["speed"] = [row for name in names for row in shown(suite.speed(name, SHAPES[name], field, device))]
         del field["keel auto"]
         result["accuracy"] = shown(suite.accuracy(30_000 if on_gpu else 2_048, field, device))
@@ -84,7 +84,8 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 def quick_comparison(device: torch.device) -> list[Row]:
     """Each backend's time and error on a short video's worth of rows. Takes a few seconds."""
     case = Case(8, 128, 8_192, 8_192) if device.type == "cuda" else SHAPES["small"]
-    return list(suite.speed("quick", case, contenders(device), device))
+    with safety.recording("comparison"):
+        return list(suite.speed("quick", case, contenders(device), device))
 
 
 def first_run() -> None:

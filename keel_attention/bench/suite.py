@@ -3,12 +3,10 @@
 import functools
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import safety
 from ..errors import DeviceFault
 from . import inputs, timing
 from .contenders import Attention
@@ -41,20 +39,6 @@ SHAPES = {
     "dim-64": Case(32, 64, 16_384, 16_384),
     "small": Case(2, 128, 512, 2_048),
 }
-
-
-@contextmanager
-def recorded(activity: str) -> Iterator[None]:
-    """A benchmark is sustained INT8 load, so a card that is lost under it must be remembered."""
-    safety.begin_prompt(activity)
-    failure = None
-    try:
-        yield
-    except Exception as error:
-        failure = str(error)
-        raise
-    finally:
-        safety.end_prompt(failure)
 
 
 def _attempt(row: Row, measure: Callable[[], Row]) -> Row:

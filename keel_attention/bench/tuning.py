@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import native, size_rule
+from .. import native, safety, size_rule
 from ..api import attention, forget_routes
 from ..errors import Unsupported
 from . import timing
-from .suite import Case, recorded
+from .suite import Case
 
 # Queries and keys double from 256 to 32,768 in every proportion. The longest are left out: they teach nothing more.
 _LENGTHS = [256 << step for step in range(8)]
@@ -29,7 +29,7 @@ def tune(device: torch.device, progress: Callable[[int, int], object]) -> dict[s
     if device.type != "cuda":
         raise Unsupported("tuning needs an NVIDIA GPU")
     index = torch.cuda.current_device() if device.index is None else device.index
-    with recorded("tune"):
+    with safety.recording("tune"):
         size_rule.store(index, *_measure(device, progress))
     forget_routes()
     return size_rule.table(index)

@@ -78,19 +78,21 @@ struct Row {
   // Drops the first run. With it a loop can walk the registers without being unrolled, which keeps the code small.
   KEEL_DEVICE void shift() { KEEL_UNROLLED for (int i = 0; i + 8 < kSize; ++i) x[i] = x[i + 8]; }
 
-  // Replaces each element by `combine(element, its channel's term)`.
-  template <class Combine>
+  // Replaces each element by `combine(element, its channel's term)`. The terms are in global memory, or kShared.
+  template <bool kShared = false, class Combine>
   KEEL_DEVICE void apply(const float* terms, Combine combine) {
     KEEL_UNROLLED for (int i = 0; i < kSize; i += 4) {
-      const float4 four = __ldg(reinterpret_cast<const float4*>(terms + channel(i)));
+      const auto* at = reinterpret_cast<const float4*>(terms + channel(i));
+      const float4 four = kShared ? *at : __ldg(at);
       x[i] = combine(x[i], four.x);
       x[i + 1] = combine(x[i + 1], four.y);
       x[i + 2] = combine(x[i + 2], four.z);
       x[i + 3] = combine(x[i + 3], four.w);
     }
   }
+  template <bool kShared = false>
   KEEL_DEVICE void multiply(const float* terms) {
-    apply(terms, [](float a, float b) { return a * b; });
+    apply<kShared>(terms, [](float a, float b) { return a * b; });
   }
   KEEL_DEVICE void subtract(const float* terms) {
     apply(terms, [](float a, float b) { return a - b; });

@@ -78,7 +78,7 @@ class TilePacker {
   void pack_keys() {
     const Spread spread = survey(p_.k, [&](std::span<float> row) {
       for (int c = 0; c < format_.dim; ++c)
-        row[c] = (row[c] - statistic(kKeyMean, c)) * statistic(kKeyFactor, c) * statistic(kQueryRoot, c);
+        row[c] = (row[c] - statistic(kKeyMean, c)) * (statistic(kKeyFactor, c) * statistic(kQueryRoot, c));
       rotate(row);
     });
     const bool own_scales = format_.precise || spread.uneven_keys();

@@ -1,6 +1,7 @@
 #include "runtime/speed_model.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -16,12 +17,12 @@ constexpr std::int64_t kPyTorchBlockRows = 128;
 constexpr double kMaskPenalty = 1.4;  // What a mask costs PyTorch's kernels beyond what it costs Keel's.
 constexpr double kSlowPenalty = 4;
 
-// What `bench --tune` fitted on an H100 SXM with torch 2.11.
+// Fitted to the timings of `bench --tune` on an H100 SXM with torch 2.11.
 // clang-format off
 constexpr std::array<Weights, 3> kH100 = {{
-    {{25, 8, 1.67e-4, 5.1, 7.12e-3}, {13.4, 0.5, 7.50e-3, 8.8e-4, 0}},
-    {{22, 8, 3.78e-4, 10.7, 8.37e-3}, {12.6, 0.9, 1.07e-2, 1.37e-3, 0}},
-    {{16, 8, 1.29e-3, 19.4, 3.00e-2}, {10.1, 3.9, 2.06e-2, 2.09e-3, 0}},
+    {{16, 8, 1.66e-4, 5.43, 6.47e-3}, {5.85, 0.96, 8.28e-3, 0, 8.1e-7}},
+    {{30, 8, 3.35e-4, 8.93, 7.85e-3}, {4.69, 1.22, 1.08e-2, 1.14e-3, 1.28e-5}},
+    {{43, 8, 7.84e-4, 11.5, 2.65e-2}, {6.24, 3.95, 1.97e-2, 2.07e-3, 2.29e-5}},
 }};
 // clang-format on
 
@@ -91,7 +92,11 @@ Terms fit(const std::vector<Terms>& rows) {
 SpeedModel::SpeedModel(const DeviceInfo& card, std::string kernel, std::span<const Timing> timings)
     : card_(card), machine_(Machine::of(card)), kernel_(std::move(kernel)) {
   std::array<std::vector<Terms>, 3> int8, pytorch;
+  double shortest = std::numeric_limits<double>::infinity();
+  for (const Timing& timing : timings) shortest = std::min(shortest, timing.pytorch_microseconds);
   for (const Timing& timing : timings) {
+    // The shortest calls wait for the host, and say nothing of the card.
+    if (std::min(timing.int8_microseconds, timing.pytorch_microseconds) < 2.5 * shortest) continue;
     const Plan made = plan({.shape = timing.shape, .mask = {}});
     int8.at(size_class(made)).push_back(divided(int8_terms(made, timing.shape, machine_), timing.int8_microseconds));
     pytorch.at(size_class(made)).push_back(divided(pytorch_terms(timing.shape, machine_), timing.pytorch_microseconds));

@@ -6,7 +6,7 @@ import pytest
 import torch
 from judge import additive, assert_attends, causal, noise
 
-from keel_attention.bench.inputs import reference
+from keel_attention.bench.inputs import FAMILIES, reference
 
 FORMS = [(700,), (200, 700), (2, 1, 1, 700), (1, 2, 1, 700), (2, 1, 200, 700), (2, 2, 200, 700), (200, 1)]
 FILLS = [
@@ -87,7 +87,7 @@ def test_a_gentle_bias_weighs_numerator_and_denominator_alike(int8, loud, dim):
     bias = 0.65 * torch.rand(1024)
     v[:, :, ::300] *= loud
     out, lse = int8(q, k, v, bias, return_lse=True)
-    assert_attends(out, q, k, v, bias)
+    assert_attends(out, q, k, v, bias, bound=0.019 if loud == 1 else FAMILIES["value_outliers"].bound)
     torch.testing.assert_close(lse.double(), reference(q, k, v, bias)[1], atol=0.01, rtol=0)
     assert_attends(int8(3 * q, k, v * 0 + 1, bias), 3 * q, k, v * 0 + 1, bias, bound=0.002)
 

@@ -52,8 +52,8 @@ struct WarpRows {
       });
     };
     const bool gains = !kFormat.precise && (header.flags & kValueGains) != 0;
-    if constexpr (kVariant.family == Family::kPortable) {
-      // A second copy of its long turn would spill, so the portable kernel counts gains in a pass of their own.
+    if constexpr (kVariant.family == Family::kPortable || (kVariant.masked && kDim == 64)) {
+      // A second copy of the turn would make these kernels spill, so they count gains in a pass of their own.
       if (gains) [[unlikely]] {
         Weights<kKeys, false, true> weights(scores, exponents, terms);
         weights.keep_apart();

@@ -5,18 +5,29 @@
 
 namespace keel::ptx {
 
+// A GeForce multiprocessor has about a third of an H100's mma.sync rate for the same scalar work. A build with
+// KEEL_GEFORCE_MODEL, for benchmarks only, imitates that: each product is followed by two that add nothing.
+#ifdef KEEL_GEFORCE_MODEL
+#define KEEL_MMA_NOTHING(instruction) \
+  "{ .reg .b32 zero; mov.b32 zero, 0;" instruction "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {zero,zero}, {%0,%1,%2,%3}; }"
+#define KEEL_MMA_PADDING(instruction) KEEL_MMA_NOTHING(instruction) KEEL_MMA_NOTHING(instruction)
+#else
+#define KEEL_MMA_PADDING(instruction)
+#endif
+
+#define KEEL_MMA_BYTES(instruction)                                                                     \
+  asm(instruction "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" KEEL_MMA_PADDING(instruction) \
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
 // d[16 x 8] += a[16 x 32] b[32 x 8], signed bytes.
 KEEL_DEVICE void mma_s8(int (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  KEEL_MMA_BYTES("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 ");
 }
 
 // The same, unsigned.
 KEEL_DEVICE void mma_weights(int (&d)[4], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  KEEL_MMA_BYTES("mma.sync.aligned.m16n8k32.row.col.s32.u8.u8.s32 ");
 }
 
 // d[16 x 8] += a[16 x 16] b[16 x 8], summed in float16, which GeForce cards do twice as fast as in float32.

@@ -33,9 +33,6 @@ class TilePacker {
       values[r] = visible ? p_.v.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
       if (visible) Row<kDim>::prefetch(values[r], p_.v, static_cast<int>(p_.shape.dim));
     }
-#if __CUDA_ARCH__ == 900
-    prefetch_later_keys();
-#endif
     TileHeader header{};
     float key_scale[2];
     float gain[2];
@@ -47,16 +44,6 @@ class TilePacker {
 
  private:
   KEEL_DEVICE static int key(int r) { return warp_index() * 16 + quad_index() + 8 * r; }
-
-  // For a block of the next wave, so that memory stays busy while this one computes. It takes a large L2 cache.
-  KEEL_DEVICE void prefetch_later_keys() const {
-    constexpr std::uint32_t kBlocksAhead = 192;
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      const std::int64_t later = first_key_ + ceil_div(kBlocksAhead, p_.slots) * kKeys + key(r);
-      if (later < p_.shape.keys)
-        Row<kDim>::prefetch(p_.k.row(slot_.batch, slot_.kv_head, later), p_.k, static_cast<int>(p_.shape.dim));
-    }
-  }
 
   // Shares the rows' peaks through `peaks`, and sums them up. A row that is not finite becomes zeros with a NaN bias,
   // which reaches exactly the queries that see it.
@@ -88,11 +75,15 @@ class TilePacker {
 
   KEEL_DEVICE void pack_keys(const std::byte* const (&sources)[2], float* peaks, TileHeader& header,
                              float (&scale)[2]) {
+    __shared__ __align__(16) float balance[kDim];
+    for (int c = static_cast<int>(threadIdx.x); c < kDim; c += kFormat.pack_threads()) {
+      balance[c] = statistics_[kKeyFactor * kDim + c] * statistics_[kQueryRoot * kDim + c];
+    }
     Row<kDim> rows[2];
     Row<kDim>::load(rows, sources, p_.k, static_cast<int>(p_.shape.dim));
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(statistics_ + kKeyMean * kDim);
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kKeyFactor * kDim);
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kQueryRoot * kDim);
+    __syncthreads();
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].template multiply<true>(balance);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].rotate();
     float own[2];
     const Spread spread = survey(rows, own, peaks);
@@ -112,7 +103,7 @@ class TilePacker {
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       if (quad_lane() == 0) biases[key(r)] = bias_[r];
     }
-    __syncthreads();
+    if (__syncthreads_or(bias_[0] != 0 || bias_[1] != 0) == 0) return {0, 0};
     float depth = -kInfinity, top = -kInfinity;
     KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) {
       depth = ptx::max_or_nan(depth, -biases[i + lane_index()]);
