@@ -69,10 +69,10 @@ def assert_falls_back(report, *words):
     assert all(word in report["int8"].get("refused", "") for word in words), report
 
 
-def assert_passes_tests(*python, plugin, folders, **environment):
+def assert_passes_tests(*python, plugin, selection, **environment):
     """Runs some of the project's tests on an unzipped plugin."""
     shutil.copytree(ROOT / "tests", plugin / "tests", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(ROOT / "benchmarks", plugin / "benchmarks")
-    summary = run(*python, "-m", "pytest", "-q", *folders, cwd=plugin / "tests", **environment).splitlines()[-1]
+    summary = run(*python, "-m", "pytest", "-q", *selection, cwd=plugin / "tests", **environment).splitlines()[-1]
     print(summary)
     assert " passed" in summary

@@ -18,8 +18,8 @@ pytestmark = needs_release
 def test_passes_the_tests(plugin, tmp_path, torch):
     python = new_python(tmp_path / "environment", torch, *TEST_PACKAGES)
     fakes = ROOT / "build/fake_gpu"
-    folders = ["attention", "host", "safety"]
-    assert_passes_tests(python, plugin=plugin, folders=folders, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
+    selection = ["attention", "host", "safety"]
+    assert_passes_tests(python, plugin=plugin, selection=selection, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
 
 
 def test_an_older_torch_gets_pytorch_attention_and_the_version_needed(plugin, tmp_path):

@@ -54,7 +54,7 @@ def test_archive(python, plugin):
 
 @pytest.mark.skipif(not os.environ.get("COMFYUI_PATH"), reason="needs a real ComfyUI: set COMFYUI_PATH")
 def test_archive_in_a_real_comfyui(plugin):
-    assert_passes_tests(sys.executable, plugin=plugin, folders=["host/test_real_server.py"])
+    assert_passes_tests(sys.executable, plugin=plugin, selection=["host/test_real_server.py"])
 
 
 def test_git_url(python, repository):

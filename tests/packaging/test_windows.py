@@ -75,5 +75,7 @@ def test_the_installer_accepts_the_archive(python, plugin):
 def test_passes_the_tests(python, plugin):
     run(ROOT / "build/tools/cmake/data/bin/cmake", "--build", RELEASE_BUILD / "windows", "--target", "tests/fakes/all")
     fakes = f"Z:{RELEASE_BUILD}/windows/fake_gpu"
-    folders = ["attention", "host/test_entry.py", "host/test_override_contract.py", "safety"]
-    assert_passes_tests(*python, plugin=plugin, folders=folders, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
+    selection = ["attention", "host/test_entry.py", "host/test_override_contract.py", "safety"]
+    # The long runs of the reference are slow here, and it gives the same bits as on Linux, where they do run.
+    selection += ["-k", "not test_accuracy and not best_key and not 299_594"]
+    assert_passes_tests(*python, plugin=plugin, selection=selection, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
