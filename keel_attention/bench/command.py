@@ -82,10 +82,12 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 
 def quick_comparison(device: torch.device) -> list[Row]:
-    """Each backend's time and error on a short video's worth of rows. Takes a few seconds."""
+    """Each backend's time and error on a short video's worth of rows. Takes a few seconds.
+
+    It is not recorded, so that the report beside it still shows the last render.
+    """
     case = Case(8, 128, 8_192, 8_192) if device.type == "cuda" else SHAPES["small"]
-    with safety.recording("comparison"):
-        return list(suite.speed("quick", case, contenders(device), device))
+    return list(suite.speed("quick", case, contenders(device), device))
 
 
 def first_run() -> None:
