@@ -69,7 +69,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
     parser.add_argument("--rows", type=int, default=30_000)
-    parser.add_argument("--pairs", type=int, default=6)
+    parser.add_argument("--pairs", type=int, default=48)
     parser.add_argument("--blocks", type=int, default=15)
     args = parser.parse_args()
     # On the state folder's disk, but apart from the user's own records.

@@ -139,8 +139,10 @@ def auto() -> None:
     for case in cases:
         qkv = case.make(GPU)
         backends = ("auto", "pytorch", "int8") if case.keys >= 1024 else ("auto", "pytorch")
-        chosen, *others = (ms(attention, *qkv, backend=backend, seconds=0.01) for backend in backends)
-        bare = ms(scaled_dot_product_attention, *qkv, seconds=0.01)
+        paths = [*(functools.partial(attention, backend=backend) for backend in backends), scaled_dot_product_attention]
+        # Forwards and then backwards, since the clock falls as the card warms.
+        spent = [ms(path, *qkv, seconds=0.01) for path in (*paths, *reversed(paths))]
+        chosen, *others, bare = (min(spent[index], spent[-1 - index]) for index in range(len(paths)))
         for against, best in zip(behind, (min(others), min(*others, bare)), strict=True):
             behind[against] += chosen > max(1.05 * best, best + 0.01)
         if chosen > max(1.05 * min(others), min(others) + 0.01):
