@@ -61,6 +61,9 @@ def _objection(call: Call, device: int | None) -> str | None:
     if device is None:
         return "PyTorch is the fast path on the CPU"
     slow = call.q.dtype == torch.float32 or not (fallback.takes_whole(call) or fallback.on_cudnn(call))
+    mask = call.mask
+    if not slow and mask is not None and mask.shape[2] > 1 and (mask.dtype != torch.bool or mask.stride(3) != 1):
+        return "PyTorch is faster on masks that the kernels must read one entry at a time"
     with int8.native_refusals():
         return size_rule.rule(device).model.objection(call.shape, call.mask_shape(), call.causal, slow) or None
 

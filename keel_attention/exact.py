@@ -22,6 +22,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, c
         mask = _in_dtype(mask, q.dtype)
     if mask.shape[3] != k.shape[2]:
         mask = mask.expand(-1, -1, -1, k.shape[2]).contiguous()
+    if blind.shape[1:3] == (1, 1) and k.shape[2] < q.shape[2]:  # Cross-attention: V is far less to clear.
+        mask, v = mask.masked_fill(blind, True), v.masked_fill(blind, 0)
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
     out = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=grouped)
     return out.masked_fill(blind, 0) if out.requires_grad else out.masked_fill_(blind, 0)
 

@@ -46,6 +46,13 @@ def test_hidden_rows_give_zeros_and_hidden_tiles_nothing(attention, dtype, fill,
     assert not attention(q, k, v, keep if dtype == torch.bool else additive(keep, dtype, fill))[1, 0, -1].any()
 
 
+@pytest.mark.parametrize(("dtype", "fill"), FILLS, ids=str)
+def test_cross_attention_to_a_padded_and_an_empty_prompt(attention, dtype, fill):
+    q, k, v = noise(batch=2, keys=77, dim=64)
+    keep = torch.arange(77) < torch.tensor([20, 0]).view(2, 1, 1, 1)
+    assert_attends(attention(q, k, v, keep if dtype == torch.bool else additive(keep, dtype, fill)), q, k, v, keep)
+
+
 @pytest.mark.parametrize("shape", [(700,), (200, 700)])
 def test_a_mask_that_hides_nothing_changes_nothing(int8, shape):
     q, k, v = noise()

@@ -100,6 +100,14 @@ def test_auto_follows_the_rule():
         assert torch.equal(attention(*qkv), attention(*qkv, backend=backend))
 
 
+@pytest.mark.gpu
+def test_auto_leaves_a_dense_additive_mask_to_pytorch():
+    qkv = noise(heads=24, queries=8192, keys=8192, device="cuda")
+    keep = torch.rand(8192, 8192, device="cuda") < 0.5
+    for mask, backend in ((keep, "int8"), (keep.bfloat16(), "pytorch")):
+        assert torch.equal(attention(*qkv, attn_mask=mask), attention(*qkv, attn_mask=mask, backend=backend))
+
+
 def test_tuning_needs_a_gpu():
     with pytest.raises(RuntimeError, match="needs an NVIDIA GPU"):
         bench.tune(torch.device("cpu"), print)
