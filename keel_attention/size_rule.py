@@ -30,7 +30,7 @@ def rule(device: int) -> Rule:
     try:
         stored = json.loads(path(device).read_bytes())
         if stored["version"] != _VERSION:
-            raise ValueError("it is from a newer Keel")
+            raise ValueError(f"its version is {stored['version']!r}, and this Keel reads {_VERSION}")
         return _rule(card, stored["kernel"], stored["timings"], "tuned on this card")
     except FileNotFoundError:
         pass
@@ -81,8 +81,9 @@ def table(device: int) -> dict[str, Any]:
 def _rule(card: Any, kernel: str, rows: list[dict[str, Any]], source: str) -> Rule:
     timings = []
     for row in rows:
-        heads, dim, queries, keys, int8, pytorch = values = [row[field] for field in _FIELDS]
-        if not all(0 < value < math.inf for value in values):
-            raise ValueError(f"a timing holds a number that is not positive: {values}")
+        *sizes, int8, pytorch = values = [row[field] for field in _FIELDS]
+        if not all(isinstance(value, (int, float)) and 0 < value < math.inf for value in values):
+            raise ValueError(f"a timing holds something other than a positive number: {values}")
+        heads, dim, queries, keys = map(math.ceil, sizes)
         timings.append(((1, heads, heads, queries, keys, dim), 1e3 * int8, 1e3 * pytorch))
     return Rule(native.load().SpeedModel(card, kernel, timings), kernel, source)
