@@ -11,7 +11,9 @@ import pytest
 from comfy_server import ROOT
 
 RENDER = """
-import json, sys, torch, hosting
+import json, os, sys, torch
+sys.path.insert(0, os.getcwd())  # A portable Python leaves it out.
+import hosting
 hosting.load_host()
 shown, search_path = hosting.listen(), list(sys.path)
 plugin = hosting.load_plugin(sys.argv[1])
