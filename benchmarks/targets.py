@@ -139,7 +139,8 @@ def auto() -> None:
     for case in cases:
         qkv = case.make(GPU)
         backends = ("auto", "pytorch", "int8") if case.keys >= 1024 else ("auto", "pytorch")
-        paths = [*(functools.partial(attention, backend=backend) for backend in backends), scaled_dot_product_attention]
+        paths: list[Callable[..., object]] = [functools.partial(attention, backend=backend) for backend in backends]
+        paths.append(scaled_dot_product_attention)
         # Forwards and then backwards, since the clock falls as the card warms.
         spent = [ms(path, *qkv, seconds=0.01) for path in (*paths, *reversed(paths))]
         chosen, *others, bare = (min(spent[index], spent[-1 - index]) for index in range(len(paths)))
