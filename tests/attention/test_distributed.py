@@ -1,5 +1,6 @@
 """examples/split_keys.py, on two real processes."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,6 @@ def test_two_processes_with_half_the_keys_each_give_the_whole(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     run = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=600, check=False)
     assert run.returncode == 0, run.stderr
-    errors = [float(line.split()[-1].rstrip("%")) for line in run.stdout.splitlines()]
+    errors = [float(percent) for percent in re.findall(r"by ([\d.]+)%", run.stdout)]
     assert len(errors) == 2
     assert all(0.5 < error < 1.9 for error in errors)
