@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from . import compiled, dispatch
-from .arguments import Call, check_choice, checked_call
+from .arguments import Call, Result, Runner, check_choice, checked_call
 
 _MOST_KNOWN = 1024
-_known: dict[object, tuple[tuple[Any, ...], dispatch.Route]] = {}
+# For each kind of call seen: its runner, the rest of its Call, and the shape and strides of its checked mask.
+_known: dict[object, tuple[Runner, tuple[Any, ...], Any]] = {}
 
 
 @overload
@@ -75,32 +76,37 @@ def _run(
     backend: str,
     kernel: str | None,
     may_fall_back: bool,
-) -> tuple[Tensor, Tensor | None]:
+) -> Result:
     compiling = torch.compiler.is_compiling()
     signature = None
-    if not compiling and mask is None:
+    if not compiling:
         # A model repeats a few calls thousands of times, and checking one costs more than a short call's kernels.
         try:
+            # fmt: off
             signature = (
-                (q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype),
-                (q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15),
+                q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), q.dtype, k.dtype, v.dtype,
+                q.device, k.device, v.device, (q.data_ptr() | k.data_ptr() | v.data_ptr()) & 15,
                 torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
-                (scale, causal, return_lse, limit, backend, kernel, may_fall_back),
-                (type(scale), type(causal), type(return_lse), type(limit)),
+                mask is None or (mask.shape, mask.stride(), mask.dtype, mask.device, mask.requires_grad),
+                scale, causal, return_lse, limit, backend, kernel, may_fall_back,
+                type(scale), type(causal), type(return_lse), type(limit),
             )
+            # fmt: on
             known = _known.get(signature)
         except (AttributeError, TypeError, RuntimeError):  # The checks below say what is wrong.
             signature = known = None
         if known:
-            return dispatch.follow(Call(q, k, v, None, *known[0]), known[1])
+            run, rest, mask_layout = known
+            return run(Call(q, k, v, None if mask is None else mask.as_strided(*mask_layout), *rest))
 
     call = checked_call(q, k, v, mask, scale, causal, return_lse, limit)
     check_choice(backend, kernel)
     if compiling:
         return compiled.traced(call, backend, kernel, may_fall_back)
-    way = dispatch.route(call, backend, kernel, may_fall_back)
-    if signature:
+    run = dispatch.runner(call, backend, kernel, may_fall_back)
+    if signature and (mask is None or not mask.requires_grad):
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        _known[signature] = (call.scale, causal, return_lse, call.scratch_limit, call.shape), way
-    return dispatch.follow(call, way)
+        rest = (call.scale, causal, return_lse, call.scratch_limit, call.shape)
+        _known[signature] = run, rest, None if call.mask is None else (call.mask.shape, call.mask.stride())
+    return run(call)

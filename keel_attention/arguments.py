@@ -1,6 +1,7 @@
 """Checks an attention call's arguments, before anything runs."""
 
 import numbers
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -31,15 +32,21 @@ class Call:
         """Its batch, heads and queries, or zeros."""
         return (0, 0, 0) if self.mask is None else tuple(self.mask.shape[:3])
 
+    def device_index(self) -> int | None:
+        """None unless the tensors are on a GPU."""
+        return self.q.get_device() if self.q.is_cuda else None
+
+    def output_shape(self) -> tuple[int, int, int, int]:
+        batch, heads, _, queries, _, _ = self.shape
+        return batch, heads, queries, self.v.shape[3]
+
     def output_strides(self) -> tuple[int, int, int, int]:
         """[batch, heads, queries, dim] over [batch, queries, heads, dim] storage, which models reshape for free."""
-        _, heads, _, queries, _, _ = self.shape
-        dim = self.v.shape[3]
+        _, heads, queries, dim = self.output_shape()
         return queries * heads * dim, dim, heads * dim, 1
 
     def new_output(self) -> Tensor:
-        batch, heads, _, queries, _, _ = self.shape
-        return self.q.new_empty_strided((batch, heads, queries, self.v.shape[3]), self.output_strides())
+        return self.q.new_empty_strided(self.output_shape(), self.output_strides())
 
     def new_lse(self) -> Tensor:
         return self.q.new_empty(self.q.shape[:3], dtype=torch.float32)
@@ -51,6 +58,11 @@ class Call:
             or self.v.requires_grad
             or (self.mask is not None and self.mask.requires_grad)
         )
+
+
+Result = tuple[Tensor, Tensor | None]  # The output, and the log-sum-exp if the call asks for it.
+# Runs any call with the shapes, strides, dtypes and options of the one that it was made for. It holds no tensor.
+Runner = Callable[[Call], Result]
 
 
 def checked_call(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from . import dispatch, fallback
-from .arguments import Call, checked_call
+from .arguments import Call, Result, checked_call
 from .errors import Unsupported
 from .int8 import NEEDS_GRADIENTS
 
@@ -24,7 +24,7 @@ def _attention(
     may_fall_back: bool,
 ) -> tuple[Tensor, Tensor]:
     call = checked_call(q, k, v, mask, scale, causal, return_lse, scratch_limit)
-    out, lse = dispatch.follow(call, dispatch.route(call, backend, kernel, may_fall_back))
+    out, lse = dispatch.runner(call, backend, kernel, may_fall_back)(call)
     # The compiler relies on the promised strides, and PyTorch's kernels choose their own.
     if out.stride() != call.output_strides():
         out = call.new_output().copy_(out)
@@ -39,8 +39,8 @@ def _(
     return call.new_output(), call.new_lse() if return_lse else q.new_empty(0, dtype=torch.float32)
 
 
-def traced(call: Call, backend: str, kernel: str | None, may_fall_back: bool) -> tuple[Tensor, Tensor | None]:
-    """What torch.compile traces in place of routing and following."""
+def traced(call: Call, backend: str, kernel: str | None, may_fall_back: bool) -> Result:
+    """What torch.compile traces in place of a runner."""
     if call.needs_gradients():
         if backend in ("int8", "precise") and not may_fall_back:
             raise Unsupported(NEEDS_GRADIENTS)

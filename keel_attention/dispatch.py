@@ -1,71 +1,70 @@
 """Sends a checked call to the INT8 kernels or to PyTorch."""
 
 import logging
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from . import fallback, int8, size_rule
-from .arguments import Call
+from .arguments import Call, Result, Runner
 from .errors import Unsupported
-from .safety import gate
 
 _log = logging.getLogger("keel")
 _logged: set[str] = set()
 
 
-class Route(NamedTuple):
-    """All that follows from a call's shapes, strides, dtypes and options, so that calls like it can share it."""
-
-    device: int | None
-    backend: str  # "int8", "precise" or "pytorch".
-    kernel: str | None
-    reason: str | None  # Why the call goes to PyTorch though that was not asked for.
-    may_fall_back: bool
-    whole: bool  # PyTorch can take the tensors as they are.
-
-
-def route(call: Call, backend: str, kernel: str | None, may_fall_back: bool) -> Route:
+def runner(call: Call, backend: str, kernel: str | None, may_fall_back: bool) -> Runner:
     """Raises Unsupported if no kernel takes the call and it may not fall back."""
-    device = call.q.get_device() if call.q.is_cuda else None
-    may_fall_back |= backend == "auto"
-    reason = None
-    if backend != "pytorch" and 0 not in call.shape:
+    if backend == "pytorch" or 0 in call.shape:
+        return fallback.runner(call, None)
+    if backend != "auto":
+        return _on_int8(call, backend, kernel, may_fall_back)
+    if kernel is not None:
+        return _on_int8(call, "int8", kernel, True)
+    fit = fallback.fit(call)
+    if fit is fallback.Fit.WHOLE_ON_CUDNN:
+        return lambda call: _fastest(call, fallback.picks_cudnn(call))(call)
+    return _fastest(call, fit is fallback.Fit.WHOLE)
+
+
+def _on_int8(call: Call, backend: str, kernel: str | None, may_fall_back: bool) -> Runner:
+    try:
+        int8.require_kernel(call)
+        attend = int8.runner(call, backend, kernel)
+    except Unsupported as error:
+        return fallback.runner(call, _excuse(error, may_fall_back))
+
+    def run(call: Call) -> Result:
         try:
-            int8.require_kernel(call)
-            if backend == "auto" and kernel is None:
-                reason = _objection(call, device)
+            return attend(call)
         except Unsupported as error:
             reason = _excuse(error, may_fall_back)
-        if reason is None:
-            return Route(device, "int8" if backend == "auto" else backend, kernel, None, may_fall_back, False)
-        _log_once(logging.INFO, reason)
-    return Route(device, "pytorch", None, reason, True, fallback.takes_whole(call))
+        return fallback.runner(call, reason)(call)
+
+    return run
 
 
-def follow(call: Call, way: Route) -> tuple[Tensor, Tensor | None]:
-    """The output, and the log-sum-exp if the call asks for it."""
-    reason, whole = way.reason, way.whole
-    if way.backend != "pytorch":
-        try:
-            return int8.run(call, way.device, way.backend, way.kernel)
-        except Unsupported as error:
-            reason = _excuse(error, way.may_fall_back)
-        whole = fallback.takes_whole(call)
-    gate.note_call(way.device, "pytorch", None, call.shape, 0, reason)
-    return fallback.run(call, whole)
+def _fastest(call: Call, whole_in_pytorch: bool) -> Runner:
+    try:
+        int8.require_kernel(call)
+        reason = _objection(call, slow_in_pytorch=call.q.dtype == torch.float32 or not whole_in_pytorch)
+    except Unsupported as error:
+        reason = _excuse(error, True)
+    if reason is None:
+        return _on_int8(call, "int8", None, True)
+    _log_once(logging.INFO, reason)
+    return fallback.runner(call, reason)
 
 
-def _objection(call: Call, device: int | None) -> str | None:
+def _objection(call: Call, slow_in_pytorch: bool) -> str | None:
+    device, mask = call.device_index(), call.mask
     if device is None:
         return "PyTorch is the fast path on the CPU"
-    slow = call.q.dtype == torch.float32 or not (fallback.takes_whole(call) or fallback.on_cudnn(call))
-    mask = call.mask
-    if not slow and mask is not None and mask.shape[2] > 1 and (mask.dtype != torch.bool or mask.stride(3) != 1):
+    by_entry = mask is not None and mask.shape[2] > 1 and (mask.dtype != torch.bool or mask.stride(3) != 1)
+    if by_entry and not slow_in_pytorch:
         return "PyTorch is faster on masks that the kernels must read one entry at a time"
     with int8.native_refusals():
-        return size_rule.rule(device).model.objection(call.shape, call.mask_shape(), call.causal, slow) or None
+        model = size_rule.rule(device).model
+        return model.objection(call.shape, call.mask_shape(), call.causal, slow_in_pytorch) or None
 
 
 def _excuse(error: Unsupported, may_fall_back: bool) -> str:

@@ -1,7 +1,7 @@
 """Runs a call on Keel's own arithmetic: C++ plans it, torch allocates, and the operator launches."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from . import native, size_rule
-from .arguments import KERNEL_DTYPES, Call
+from .arguments import KERNEL_DTYPES, Call, Result, Runner
 from .errors import DeviceFault, Unsupported
 from .pacing import paced
 from .safety import gate
@@ -20,10 +20,8 @@ NEEDS_GRADIENTS = "the inputs need gradients, and INT8 attention has no backward
 
 class _Plan(NamedTuple):
     kernel: str
-    arguments: tuple[int, ...]
     scratch_bytes: int
-    steps: int
-    steps_per_piece: int
+    pieces: list[tuple[int, ...]]  # For each, the operator's arguments from `kernel` to `end_step`.
 
 
 def require_kernel(call: Call) -> None:
@@ -51,34 +49,42 @@ def native_refusals() -> Iterator[None]:
         raise Unsupported(str(reason)) from None
 
 
-def run(call: Call, device: int | None, backend: str, kernel: str | None) -> tuple[Tensor, Tensor | None]:
-    """Raises Unsupported, or torch's own error if the output does not fit."""
+def runner(call: Call, backend: str, kernel: str | None) -> Runner:
+    """Both this and what it returns raise Unsupported. If the output does not fit, the error is torch's own."""
     operator = native.operator()
-    q = call.q
-    problem = (device, call.shape, call.mask_shape(), call.causal, backend == "precise")
-    plan = _admitted_plan(problem, kernel, call.scratch_limit)
+    device, limit, sizes = call.device_index(), call.scratch_limit, call.shape
+    problem = (device, sizes, call.mask_shape(), call.causal, backend == "precise")
+    best = _plan(problem, kernel or "", limit, "" if device is None else size_rule.rule(device).kernel, ())
+    layout = call.output_shape(), call.output_strides()
 
-    out = call.new_output()
-    lse = call.new_lse() if call.return_lse else None
-    plan, scratch = _with_scratch(q, plan, problem)
-    kernel = "reference" if device is None else plan.kernel
-    gate.note_call(device, backend, kernel, call.shape, plan.scratch_bytes, None)
+    def noter(plan: _Plan) -> Callable[[], object]:
+        name = "reference" if device is None else plan.kernel
+        return gate.noter(device, backend, name, sizes, plan.scratch_bytes, None)
 
-    stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
-    mask = _ABSENT if call.mask is None else call.mask
-    arguments = (q, call.k, call.v, mask, out, _ABSENT if lse is None else lse, scratch, call.scale, call.causal)
-    firsts = range(0, plan.steps, plan.steps_per_piece)
-    for first in paced(firsts, q.device) if len(firsts) > 1 else firsts:
-        if status := operator(*arguments, *plan.arguments, first, first + plan.steps_per_piece, stream):
-            raise _failure(status, device)
-    return out, lse
+    best_may_run, note_best = gate.admitter(device, best.kernel), noter(best)
+
+    def run(call: Call) -> Result:
+        q = call.q
+        plan = best if best_may_run() else _admitted_plan(problem, kernel, limit)
+        out = q.new_empty_strided(*layout)
+        lse = call.new_lse() if call.return_lse else None
+        plan, scratch = _with_scratch(q, plan, problem)
+        (note_best if plan is best else noter(plan))()
+
+        stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
+        mask = _ABSENT if call.mask is None else call.mask
+        arguments = (q, call.k, call.v, mask, out, _ABSENT if lse is None else lse, scratch, call.scale, call.causal)
+        for piece in plan.pieces if len(plan.pieces) == 1 else paced(plan.pieces, q.device):
+            if status := operator(*arguments, *piece, stream):
+                raise _failure(status, device)
+        return out, lse
+
+    return run
 
 
 def _admitted_plan(problem: tuple[Any, ...], kernel: str | None, limit: int) -> _Plan:
     """The plan for the best kernel that the safety gate lets run."""
     device = problem[0]
-    if device is None:
-        return _plan(problem, kernel or "", limit, "", ())
     refused: tuple[str, ...] = ()
     first_refusal = None
     while True:
@@ -101,7 +107,9 @@ def _plan(problem: tuple[Any, ...], kernel: str, limit: int, preferred: str, ref
         made = native.load().plan(
             None if device is None else native.card(device), *rest, kernel, limit, preferred, refused
         )
-    return _Plan(made.kernel, tuple(made.arguments), made.scratch_bytes, made.steps, made.steps_per_piece)
+    schedule, stride = made.arguments, made.steps_per_piece
+    pieces = [(*schedule, first, first + stride) for first in range(0, made.steps, stride)]
+    return _Plan(made.kernel, made.scratch_bytes, pieces)
 
 
 def _with_scratch(like: Tensor, plan: _Plan, problem: tuple[Any, ...]) -> tuple[_Plan, Tensor]:

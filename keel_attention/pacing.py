@@ -23,8 +23,11 @@ def cancellable(check: Callable[[], object]) -> Iterator[None]:
         _check.reset(token)
 
 
-def paced(pieces: Iterable[Piece], device: torch.device) -> Iterator[Piece]:
-    """Yields each piece when it may be launched. Under graph capture that is at once, and nothing is checked."""
+def paced(pieces: Iterable[Piece], device: torch.device, together: int = 1) -> Iterator[Piece]:
+    """Yields each piece when it may be launched, counting every `together` of them as one.
+
+    Under graph capture that is at once, and nothing is checked.
+    """
     on_gpu = device.type == "cuda"
     if on_gpu:
         with torch.cuda.device(device):
@@ -35,10 +38,11 @@ def paced(pieces: Iterable[Piece], device: torch.device) -> Iterator[Piece]:
     check = _check.get()
     launched: deque[torch.cuda.Event] = deque()
     for index, piece in enumerate(pieces):
-        if index and on_gpu:
+        due = index > 0 and index % together == 0
+        if due and on_gpu:
             launched.append(torch.cuda.current_stream(device).record_event(torch.cuda.Event(blocking=True)))
             if len(launched) == _IN_FLIGHT:
                 launched.popleft().synchronize()
-        if index and check:
+        if due and check:
             check()
         yield piece

@@ -1,8 +1,10 @@
 """What stands between an attention call and an INT8 kernel."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from ..errors import DeviceFault
 from .self_tests import wait_for_self_tests
@@ -38,22 +40,36 @@ def refusal(device: int, kernel: str) -> str | None:
     return None if admission == _ALLOWED else str(reason)
 
 
+def admitter(device: int | None, kernel: str) -> Callable[[], bool]:
+    """For a call that is made often: a quick test that `refusal` would have nothing to do or say. Needs the module."""
+    if device is None:
+        return lambda: True
+    admit = monitor().admit
+    return lambda: bool(admit(device, kernel, _guard.get())[0] == _ALLOWED)
+
+
 def safe_mode_reason(device: int) -> str | None:
     """Why nobody's INT8 kernel should run on `device`."""
     return refusal(device, "")
 
 
-def note_call(
+def noter(
     device: int | None,
     backend: str,
     kernel: str | None,
     shape: tuple[int, ...],
     scratch_bytes: int,
     fallback_reason: str | None,
-) -> None:
-    """Call just before attention runs. `kernel` names the INT8 kernel, if there is one."""
-    if watch := monitor():
-        watch.note_call(device, backend, kernel, shape, scratch_bytes, fallback_reason)
+) -> Callable[[], object]:
+    """What to call just before each such attention call. `kernel` names the INT8 kernel, if there is one."""
+    if (watch := monitor()) is None:
+        return lambda: None
+    return functools.partial(watch.note_call, device, backend, kernel, shape, scratch_bytes, fallback_reason)
+
+
+def note_call(*facts: Any) -> None:
+    """`noter` for a single call."""
+    noter(*facts)()
 
 
 def note_foreign_int8(device: int | None, name: str, shape: tuple[int, ...]) -> None:
