@@ -6,6 +6,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "safety/analysis.h"
+#include "safety/analysis_text.h"
 #include "safety/monitor.h"
 #include "safety/probe.h"
 #include "safety/report.h"

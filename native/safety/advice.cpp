@@ -44,8 +44,7 @@ std::string power_limit_step(const Json& device) {
   const auto lowest = number_of(device, "power_min_w");
   if (!usual) {
     return "Lower the power limit to about 83%. Read the default and the minimum with `nvidia-smi -q -d POWER`, then "
-           "run "
-           "`nvidia-smi -pl WATTS` as administrator.";
+           "run `nvidia-smi -pl WATTS` as administrator.";
   }
   double watts = std::max(std::round(kShare * *usual), std::ceil(lowest.value_or(0)));
   watts = std::min(watts, std::floor(number_of(device, "power_max_w").value_or(watts)));
@@ -66,6 +65,14 @@ std::string power_limit_step(const Json& device) {
       lowest ? "" : " If that is refused, take the minimum that `nvidia-smi -q -d POWER` shows.");
 }
 
+std::string paging_step() {
+  return "Start ComfyUI with --disable-dynamic-vram and repeat the render, to rule weight paging in or out.";
+}
+
+std::string soak_step(const std::string& command) {
+  return fmt::format("Try the card under sustained INT8 load, without ComfyUI: `{} soak`", command);
+}
+
 std::vector<std::string> incident_steps(const Json& incident, const std::string& command) {
   const Json& device = field(incident, "device");
   const std::string kind = text_of(incident, "kind");
@@ -74,12 +81,7 @@ std::vector<std::string> incident_steps(const Json& incident, const std::string&
   if (kind != "fatal_error" || text_of(incident, "detail").find("999") != std::string::npos) {
     steps.push_back(power_limit_step(device));
   }
-  if (field(device, "int8").is_object()) {
-    steps.push_back(fmt::format("Try the card under sustained INT8 load, without ComfyUI: `{} soak`", command));
-  } else {
-    steps.emplace_back(
-        "Start ComfyUI with --disable-dynamic-vram and repeat the render, to rule weight paging in or out.");
-  }
+  steps.push_back(field(device, "int8").is_object() ? soak_step(command) : paging_step());
   if (field(incident, "safe_mode") == true) {
     steps.emplace_back(
         "Once safe mode is lifted, try 'keel precise' on the node. One affected card survived two renders on a kernel "

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <map>
 #include <optional>
 #include <vector>
 
@@ -37,6 +36,8 @@ struct Failure {
   std::string kind = "none";  // Or "lost", "probably_lost", "reboot", "fatal_error".
   Found sign, alive;
   std::optional<double> gone;
+
+  [[nodiscard]] std::optional<double> noticed() const { return gone ? gone : sign.time(); }
 };
 
 std::string when(std::optional<double> time) { return time ? "at " + format_time(*time) : "at an unknown time"; }
@@ -89,7 +90,7 @@ Failure find_failure(const Files& files) {
       if (fatal.time()) failure.gone = *fatal.time() + fatal.moment->slack;
     }
   }
-  failure.alive = last_answer(files, failure.gone.value_or(failure.sign.time().value_or(kNever)));
+  failure.alive = last_answer(files, failure.noticed().value_or(kNever));
   return failure;
 }
 
@@ -99,7 +100,7 @@ Json describe_failure(const Files& files, const Failure& failure) {
   const std::string alive =
       failure.alive ? fmt::format(" It last answered {} ({}).", when(failure.alive.time()), failure.alive.moment->text)
                     : "";
-  const std::string noticed = when(failure.gone ? failure.gone : failure.sign.time());
+  const std::string noticed = when(failure.noticed());
   std::string text = "These files show no lost GPU and no fatal CUDA error." + alive;
   if (failure.kind == "lost") {
     text = failure.sign.moment->kind == "lost" ? fmt::format("The card was lost: it was gone {}.{}", noticed, alive)
@@ -133,7 +134,7 @@ std::string int8_hint(const Files& files, const Failure& failure) {
 }
 
 Json int8_answer(const Files& files, const Failure& failure) {
-  const std::optional<double> time = failure.gone ? failure.gone : failure.sign.time();
+  const std::optional<double> time = failure.noticed();
   for (const Timeline& file : files) {
     const Moment* begin = file.first("begin");
     if (begin == nullptr) continue;
@@ -229,9 +230,8 @@ Json next_steps(const Failure& failure, const Json& card, const std::string& int
   } else if (failure.kind != "none") {
     if (failure.kind != "reboot") steps.push_back("Reboot, if nvidia-smi still does not list the card.");
     steps.push_back(power_limit_step(card));
-    if (int8 != "no") steps.push_back(fmt::format("Try sustained INT8 load without ComfyUI: `{} soak`", command));
-    if (int8 != "yes")
-      steps.push_back("Repeat the render with --disable-dynamic-vram, to rule weight paging in or out.");
+    if (int8 != "no") steps.push_back(soak_step(command));
+    if (int8 != "yes") steps.push_back(paging_step());
   }
   if (int8 == "unknown")
     steps.push_back("Repeat the render with Keel's attention node in the graph, so that it is recorded.");
@@ -289,43 +289,6 @@ Json analyze(const Json& sources, const Json& local_devices, const std::string& 
           {"int8_launched", int8},
           {"aimdo_order", aimdo_answer(files, failure)},
           {"next_steps", next_steps(failure, find_card(files, local_devices), int8["answer"], command)}};
-}
-
-std::string analysis_text(const Json& analysis) {
-  static const std::map<std::string, std::string> kLabels = {
-      {"begin", "start of the"},
-      {"node", "node"},
-      {"attention", "first attention call:"},
-      {"int8", "FIRST INT8 LAUNCH:"},
-      {"self_test", "self-test"},
-      {"sample", "last sign of life:"},
-      {"lost", "GPU LOST:"},
-      {"lost_unseen", "the record stops; GPU LOST by the next start"},
-      {"reboot", "the record stops; the machine went down"},
-      {"process_died", "the record stops; the process died"},
-      {"sampling", "sampling:"},
-      {"fatal", "FATAL:"},
-      {"end", "end"}};
-  std::string text = "Files";
-  for (const Json& file : analysis["files"]) {
-    text += fmt::format("\n  {} ({})", text_of(file, "name"), text_of(file, "kind"));
-    if (file["samples"] == 0 && file["events"] == 0) text += ": nothing in it was recognised";
-    if (const auto power = number_of(file["peaks"], "power_w")) text += fmt::format(", peak {:.0f} W", *power);
-    if (const auto heat = number_of(file["peaks"], "temperature_c")) text += fmt::format(", peak {:.0f} C", *heat);
-  }
-  text += analysis["timeline"].empty() ? "\n\nNo events were found" : "\n\nTimeline";
-  for (const Json& moment : analysis["timeline"]) {
-    const auto label = kLabels.find(text_of(moment, "type"));
-    text += fmt::format("\n  {:23}  {:6}  {}{}", text_of(moment, "time", "no time"), text_of(moment, "source"),
-                        label != kLabels.end() ? label->second + " " : "", text_of(moment, "text"));
-  }
-  text += fmt::format(
-      "\n\nWhat happened?\n  {}\nHad an INT8 attention kernel run?\n  {}\n"
-      "Did aimdo's \"VRAM Allocation failed\" come before or after the loss?\n  {}",
-      text_of(analysis["failure"], "text"), text_of(analysis["int8_launched"], "text"),
-      text_of(analysis["aimdo_order"], "text"));
-  if (!analysis["next_steps"].empty()) text += "\n\nNext steps" + number_steps(analysis["next_steps"], "  ");
-  return text;
 }
 
 }  // namespace keel::safety

@@ -10,6 +10,4 @@ namespace keel::safety {
 // `sources` are as `Timeline` takes them. `local_devices` supply a power range that the files lack.
 Json analyze(const Json& sources, const Json& local_devices, const std::string& command);
 
-std::string analysis_text(const Json& analysis);
-
 }  // namespace keel::safety
