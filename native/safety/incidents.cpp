@@ -93,7 +93,6 @@ void Incidents::recover(const std::string& id, std::vector<Json>& found) {
 }
 
 std::vector<Json> Incidents::refresh() {
-  const std::scoped_lock lock(mutex_);
   std::erase_if(incidents_, [&](const auto& entry) { return !unsaved_.contains(entry.first); });
   for (const std::string& key : store_.list("incidents", ".json")) {
     Json incident = store_.read(incident_name(key));
@@ -119,7 +118,6 @@ std::vector<Json> Incidents::refresh() {
 }
 
 Json Incidents::add(const Json& header, const Json& device, const Mishap& mishap) {
-  const std::scoped_lock lock(mutex_);
   const std::string key = key_of(header, device);
   // The first account stands, unless the card turns out to be lost.
   const auto earlier = incidents_.find(key);
@@ -141,7 +139,6 @@ Json Incidents::add(const Json& header, const Json& device, const Mishap& mishap
 }
 
 Json Incidents::safe_mode(const std::string& uuid) {
-  const std::scoped_lock lock(mutex_);
   for (auto entry = incidents_.rbegin(); entry != incidents_.rend(); ++entry) {
     const Json& incident = entry->second;
     if (holds_safe_mode(incident) && text_of(field(incident, "device"), "uuid") == uuid) return incident;
@@ -150,7 +147,6 @@ Json Incidents::safe_mode(const std::string& uuid) {
 }
 
 Json Incidents::last() {
-  const std::scoped_lock lock(mutex_);
   Json found;
   for (const auto& [key, incident] : incidents_) {
     if (holds_safe_mode(incident) || !holds_safe_mode(found)) found = incident;
@@ -159,7 +155,6 @@ Json Incidents::last() {
 }
 
 int Incidents::lift() {
-  const std::scoped_lock lock(mutex_);
   int lifted = 0;
   for (auto& [key, incident] : incidents_) {
     if (!holds_safe_mode(incident)) continue;
@@ -177,7 +172,6 @@ int Incidents::lift() {
 }
 
 std::set<std::string> Incidents::records_in_use() {
-  const std::scoped_lock lock(mutex_);
   const std::vector<std::string> running = store_.list("markers", ".json");
   std::set<std::string> ids(running.begin(), running.end());
   for (const auto& [key, incident] : incidents_) ids.insert(text_of(incident, "record"));

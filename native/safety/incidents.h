@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <set>
 #include <string>
 #include <vector>
@@ -41,6 +40,7 @@ struct Mishap {
   double time = 0;
 };
 
+// Not thread-safe.
 class Incidents {
  public:
   explicit Incidents(Store& store) : store_(store) {}
@@ -62,7 +62,6 @@ class Incidents {
   void recover(const std::string& id, std::vector<Json>& found);
 
   Store& store_;
-  std::recursive_mutex mutex_;
   std::map<std::string, Json> incidents_;  // By file stem, and so oldest first.
   std::set<std::string> unsaved_;
 };

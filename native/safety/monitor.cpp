@@ -2,14 +2,12 @@
 
 #include <spdlog/fmt/fmt.h>
 
-#include <algorithm>
 #include <thread>
 
 #include "runtime/nvml.h"
 #include "safety/advice.h"
 #include "safety/clock.h"
 #include "safety/probe.h"
-#include "safety/record.h"
 #include "safety/signs.h"
 
 namespace keel::safety {
@@ -19,12 +17,6 @@ constexpr std::size_t kLongestLogText = 400;
 
 bool is_card(int device) { return device >= 0 && static_cast<std::size_t>(device) < cards().size(); }
 const Card& card(int device) { return cards().at(static_cast<std::size_t>(device)); }
-
-// A prompt that ComfyUI served from its cache leaves a record with nothing in it.
-bool uneventful(const Json& entry) {
-  return text_of(entry, "type") == "end" && text_of(entry, "text").empty() &&
-         field(field(entry, "usage"), "calls").empty();
-}
 
 }  // namespace
 
@@ -232,16 +224,8 @@ Json Monitor::usage() {
   return render ? render->usage() : Json();
 }
 
-std::vector<Json> Monitor::last_record() {
-  const std::vector<std::string> ids = record_ids(store_);
-  for (auto id = ids.rbegin(); id != ids.rend(); ++id) {
-    std::vector<Json> entries = read_record(store_, *id);
-    if (!entries.empty() && std::ranges::none_of(entries, uneventful)) return entries;
-  }
-  return ids.empty() ? std::vector<Json>() : read_record(store_, ids.back());
-}
-
 std::vector<Json> Monitor::incident_record() {
+  const std::scoped_lock lock(mutex_);
   refresh();
   std::vector<Json> entries = read_record(store_, text_of(incidents_.last(), "record"));
   return entries.empty() ? last_record() : entries;

@@ -13,6 +13,7 @@
 
 #include "safety/incidents.h"
 #include "safety/json.h"
+#include "safety/record.h"
 #include "safety/render.h"
 #include "safety/store.h"
 #include "safety/verdicts.h"
@@ -53,7 +54,7 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   // Of the current render, else the last.
   Json usage();
   // The record of the last render that did something, or of the last incident.
-  std::vector<Json> last_record();
+  std::vector<Json> last_record() { return read_last_record(store_); }
   std::vector<Json> incident_record();
   // Everything that the report is made from.
   Json facts();

@@ -29,17 +29,6 @@ Card examine(int index) {
 
 Json known(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
-}  // namespace
-
-const std::vector<Card>& cards() {
-  static const auto* const kCards = [] {
-    auto* found = new std::vector<Card>;  // Never destroyed: a self-test's thread may use it during exit.
-    for (int index = 0; index < driver().device_count(); ++index) found->push_back(examine(index));
-    return found;
-  }();
-  return *kCards;
-}
-
 Json probe(const Card& card) {
   const DeviceInfo& info = card.info;
   Json device = {
@@ -53,6 +42,17 @@ Json probe(const Card& card) {
   device.update(nvml::settings(info.uuid));
   device.update(nvml::sample(info.uuid));
   return device;
+}
+
+}  // namespace
+
+const std::vector<Card>& cards() {
+  static const auto* const kCards = [] {
+    auto* found = new std::vector<Card>;  // Never destroyed: a self-test's thread may use it during exit.
+    for (int index = 0; index < driver().device_count(); ++index) found->push_back(examine(index));
+    return found;
+  }();
+  return *kCards;
 }
 
 Json probe_all() {

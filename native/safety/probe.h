@@ -19,8 +19,7 @@ struct Card {
 // Each is judged alone: a card that is too old, or that does not answer, leaves the others usable.
 const std::vector<Card>& cards();
 
-// The card as CUDA describes it, with NVML's settings and a sample taken now.
-Json probe(const Card& card);
+// Each card as CUDA describes it, with NVML's settings and a sample taken now.
 Json probe_all();
 
 // The driver's versions, or why there is no driver.

@@ -1,11 +1,9 @@
 #include "safety/record.h"
 
-#if defined(_WIN32) && !defined(SPDLOG_WCHAR_FILENAMES)
-#define SPDLOG_WCHAR_FILENAMES
-#endif
 #include <spdlog/logger.h>
 #include <spdlog/sinks/rotating_file_sink.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <cstdio>
 #include <fstream>
@@ -20,6 +18,19 @@ constexpr std::size_t kFileBytes = std::size_t{2} << 20U;  // About ten minutes 
 constexpr std::size_t kRecordsKept = 10;
 
 std::string rotated_name(const std::string& id) { return record_name(id + ".1"); }
+
+// Oldest first.
+std::vector<std::string> record_ids(const Store& store) {
+  std::vector<std::string> ids = store.list("records", ".jsonl");
+  std::erase_if(ids, [](const std::string& id) { return id.ends_with(".1"); });
+  return ids;
+}
+
+// A prompt that ComfyUI served from its cache leaves a record with nothing in it.
+bool uneventful(const Json& entry) {
+  return text_of(entry, "type") == "end" && text_of(entry, "text").empty() &&
+         field(field(entry, "usage"), "calls").empty();
+}
 
 }  // namespace
 
@@ -81,14 +92,17 @@ std::vector<Json> read_record(const Store& store, const std::string& id) {
   return entries;
 }
 
-void append_to_record(const Store& store, const std::string& id, const Json& entry) {
-  std::ofstream(store.path(record_name(id)), std::ios::binary | std::ios::app) << '\n' << dump(entry) << '\n';
+std::vector<Json> read_last_record(const Store& store) {
+  const std::vector<std::string> ids = record_ids(store);
+  for (auto id = ids.rbegin(); id != ids.rend(); ++id) {
+    std::vector<Json> entries = read_record(store, *id);
+    if (!entries.empty() && std::ranges::none_of(entries, uneventful)) return entries;
+  }
+  return ids.empty() ? std::vector<Json>() : read_record(store, ids.back());
 }
 
-std::vector<std::string> record_ids(const Store& store) {
-  std::vector<std::string> ids = store.list("records", ".jsonl");
-  std::erase_if(ids, [](const std::string& id) { return id.ends_with(".1"); });
-  return ids;
+void append_to_record(const Store& store, const std::string& id, const Json& entry) {
+  std::ofstream(store.path(record_name(id)), std::ios::binary | std::ios::app) << '\n' << dump(entry) << '\n';
 }
 
 void prune_records(Store& store, const std::set<std::string>& keep) {

@@ -41,10 +41,10 @@ class RecordWriter {
 
 // Both files' entries, oldest first. Lines that a power cut tore are left out.
 std::vector<Json> read_record(const Store& store, const std::string& id);
+// The newest record of a render that did something, else the newest.
+std::vector<Json> read_last_record(const Store& store);
 // Adds an entry to the record of a process that is gone.
 void append_to_record(const Store& store, const std::string& id, const Json& entry);
-// Oldest first.
-std::vector<std::string> record_ids(const Store& store);
 // Removes all but the newest few and those in `keep`.
 void prune_records(Store& store, const std::set<std::string>& keep);
 

@@ -21,12 +21,9 @@ from keel_attention.safety import gate, self_tests
 def make(condition, device=0):
     pathlib.Path(os.environ["KEEL_FAKE_GPU"], f"{{condition}}-{{device}}").touch()
 
-def kernels(device=0):
-    return list(safety.report().data["devices"][device]["kernels"])
-
-def attend(device=0, kernel=None):
+def attend(device=0):
     '''Does what the dispatcher does round a launch, and returns the backend.'''
-    kernel = kernel or kernels(device)[0]
+    kernel = next(iter(safety.report().data["devices"][device]["kernels"]))
     reason = gate.refusal(device, kernel)
     backend = "pytorch" if reason else "int8"
     gate.note_call(device, backend, None if reason else kernel, (1, 56, 29970, 128), 1_000_000, reason)
