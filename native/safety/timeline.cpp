@@ -67,6 +67,7 @@ Timeline::Timeline(const Json& source)
         }
         continue;
       }
+      if (state != "silent" && state != "lost") continue;  // A card that reports nothing may be perfectly well.
       moment = first_silence.try_emplace(moment.device, moment).first->second;
       if (state != "lost") continue;
       moment.kind = "lost";

@@ -48,11 +48,14 @@ std::vector<std::string> Verdicts::untested() const {
   return kernels;
 }
 
+std::string Verdicts::why_untested() const { return obstacle_.empty() ? "the self-test has not run" : obstacle_; }
+
 std::vector<std::string> Verdicts::due() const { return now() < retry_time_ ? std::vector<std::string>() : untested(); }
 
 void Verdicts::conclude(const Json& reports, const std::string& ending) {
   const std::size_t known = results_.size();
-  obstacle_ = fmt::format("the self-test {} before it reached the GPU", ending.empty() ? "ended" : ending);
+  const std::string ended = ending.empty() ? "ended" : ending;
+  obstacle_ = reports.empty() ? fmt::format("the self-test {} before it reached the GPU", ended) : "";
   for (Json report : reports) {
     const std::string state = text_of(report, "state");
     const std::string kernel = text_of(report, "kernel");
@@ -66,12 +69,12 @@ void Verdicts::conclude(const Json& reports, const std::string& ending) {
   const Json last = reports.empty() ? Json() : reports.back();
   if (const std::string stage = text_of(last, "state"); stage == "loading" || stage == "running") {
     ++deaths_;
-    results_[text_of(last, "kernel")] = {
-        {"state", "failed"},
-        {"loads", stage == "running"},
-        {"reason", fmt::format("the self-test {} while {} it", ending.empty() ? "ended" : ending, stage)}};
+    results_[text_of(last, "kernel")] = {{"state", "failed"},
+                                         {"loads", stage == "running"},
+                                         {"reason", fmt::format("the self-test {} while {} it", ended, stage)}};
   }
   if (deaths_ >= kMostDeaths) {
+    deaths_ = 0;  // A reset from another process starts a new round.
     for (const std::string& kernel : untested()) {
       results_[kernel] = {{"state", "failed"},
                           {"reason", "not run, since three others had crashed or hung on this card"}};
@@ -85,7 +88,8 @@ void Verdicts::conclude(const Json& reports, const std::string& ending) {
 std::string Verdicts::refusal(const std::string& kernel) const {
   if (!card_.unsupported.empty()) return card_.unsupported;
   const Json& result = field(results_, kernel);
-  if (result.is_null()) return fmt::format("Keel's kernels are not tested yet on GPU {}: {}", card_.index, obstacle_);
+  if (result.is_null())
+    return fmt::format("Keel's kernels are not tested yet on GPU {}: {}", card_.index, why_untested());
   if (text_of(result, "state") == "passed") return "";
   return fmt::format("the kernel {} failed its self-test on GPU {}: {}", kernel, card_.index,
                      text_of(result, "reason"));
@@ -93,7 +97,7 @@ std::string Verdicts::refusal(const std::string& kernel) const {
 
 Json Verdicts::table() const {
   Json table = results_;
-  for (const std::string& kernel : untested()) table[kernel] = {{"state", "untested"}, {"reason", obstacle_}};
+  for (const std::string& kernel : untested()) table[kernel] = {{"state", "untested"}, {"reason", why_untested()}};
   return table;
 }
 

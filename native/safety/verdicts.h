@@ -33,6 +33,7 @@ class Verdicts {
 
  private:
   [[nodiscard]] std::vector<std::string> untested() const;
+  [[nodiscard]] std::string why_untested() const;
 
   Store& store_;
   const Card& card_;
@@ -40,7 +41,7 @@ class Verdicts {
   Json results_ = Json::object();
   bool unsaved_ = false;
   int deaths_ = 0;
-  std::string obstacle_ = "the self-test has not run";
+  std::string obstacle_;  // What stopped the last try, if anything did.
   double retry_time_ = 0;
 };
 

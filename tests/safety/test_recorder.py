@@ -40,6 +40,19 @@ def test_the_record_answers_both_open_questions(gpu, events, order, call, launch
         assert "nvidia-smi -pl 150`" in " ".join(analysis["next_steps"])
 
 
+def test_a_card_that_reports_nothing_is_not_taken_for_lost_from_the_start(gpu):
+    gpu.make("mute")
+    gpu.run("""
+        safety.begin_prompt()
+        while not safety.flight()["samples"]:
+            time.sleep(0.05)
+        attend()
+        make("lost")
+    """)
+    analysis = gpu.json("analyze")
+    assert (analysis["failure"]["answer"], analysis["int8_launched"]["answer"]) == ("lost", "yes")
+
+
 def test_a_long_record_is_bounded_and_still_knows_of_the_first_launch(gpu):
     gpu.run("""
         safety.begin_prompt()

@@ -68,6 +68,23 @@ def test_a_card_that_crashes_on_everything_is_tried_only_three_times(untested, k
     assert untested.device()["verdict"]["state"] == "refused"
 
 
+def test_crashes_before_a_reset_from_a_shell_do_not_count_after_it(untested):
+    untested.fit(card(faults={"*": "crash"}))
+    script = "say(attend()); input(); safety.begin_prompt(); attend(); say(safety.report().data['devices'][0])"
+    with untested.start(script) as host:
+        assert json.loads(host.stdout.readline()) == "pytorch"
+        untested.cli("reset")
+        untested.make("full")
+        verdict = json.loads(host.communicate("\n")[0])["verdict"]
+    assert verdict["state"] == "untested" and "too full" in verdict["text"]
+
+
+def test_a_reset_after_a_passed_test_blames_no_child(gpu, kernels):
+    forget(gpu, kernels[0])
+    (text,) = gpu.run("safety.wait_for_self_tests(0); safety.reset(); say(safety.report().text)")
+    assert "Not tested yet: the self-test has not run" in text
+
+
 def test_a_card_lost_in_the_self_test_is_not_tested_at_the_next_start(untested):
     untested.fit(card(faults={"*": "lose"}))
     untested.cli("selftest")
