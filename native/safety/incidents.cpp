@@ -138,12 +138,13 @@ Json Incidents::add(const Json& header, const Json& device, const Mishap& mishap
   return incidents_[key] = incident;
 }
 
-Json Incidents::safe_mode(const std::string& uuid) {
+const Json& Incidents::safe_mode(const std::string& uuid) const {
+  static const Json kNone;
   for (auto entry = incidents_.rbegin(); entry != incidents_.rend(); ++entry) {
     const Json& incident = entry->second;
     if (holds_safe_mode(incident) && text_of(field(incident, "device"), "uuid") == uuid) return incident;
   }
-  return {};
+  return kNone;
 }
 
 Json Incidents::last() {

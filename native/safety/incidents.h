@@ -50,7 +50,7 @@ class Incidents {
   // An incident puts its device in safe mode if an INT8 kernel had launched there, unless the process merely died.
   Json add(const Json& header, const Json& device, const Mishap& mishap);
   // The incident that holds this device in safe mode, or null.
-  Json safe_mode(const std::string& uuid);
+  [[nodiscard]] const Json& safe_mode(const std::string& uuid) const;
   // The newest that holds a device in safe mode, else the newest, or null.
   Json last();
   // Ends safe mode on every device. Returns for how many incidents.

@@ -32,8 +32,7 @@ Verdicts& Monitor::verdicts(int device) { return verdicts_.try_emplace(device, s
 
 const Json& Monitor::safe_mode(int device) {
   if (!refreshed_) refresh();
-  if (!safe_modes_.contains(device)) safe_modes_[device] = incidents_.safe_mode(card(device).info.uuid);
-  return safe_modes_[device];
+  return incidents_.safe_mode(card(device).info.uuid);
 }
 
 void Monitor::refresh() {
@@ -42,24 +41,28 @@ void Monitor::refresh() {
   for (const Json& incident : incidents_.refresh()) {
     if (field(incident, "safe_mode") != true) news_.push_back(describe_incident(incident));
   }
-  safe_modes_.clear();
+  cleared_.clear();
   for (auto& [device, known] : verdicts_) known.refresh();
 }
 
 std::pair<Admission, std::string> Monitor::admit(int device, const std::string& kernel, Guard guard) {
   const std::scoped_lock lock(mutex_);
+  if (cleared_[device].contains(kernel)) return {Admission::kAllowed, {}};
   if (faults_.contains(device)) return {Admission::kFaulted, faults_[device].message};
   if (!is_card(device)) {
     if (kernel.empty()) return {Admission::kAllowed, ""};
     return {Admission::kRefused, fmt::format("the NVIDIA driver does not list a GPU {}", device)};
   }
-  if (guard == Guard::kFull && !safe_mode(device).is_null()) {
+  const bool in_safe_mode = !safe_mode(device).is_null();
+  if (in_safe_mode && guard == Guard::kFull) {
     return {Admission::kRefused,
             fmt::format("GPU {} is in safe mode after an incident. See `{} report`", device, command_)};
   }
-  if (kernel.empty()) return {Admission::kAllowed, ""};
-  const std::string refusal = verdicts(device).refusal(kernel);
-  if (refusal.empty()) return {Admission::kAllowed, ""};
+  const std::string refusal = kernel.empty() ? "" : verdicts(device).refusal(kernel);
+  if (refusal.empty()) {
+    if (!in_safe_mode) cleared_[device].insert(kernel);
+    return {Admission::kAllowed, ""};
+  }
   if (guard == Guard::kNone) {
     if (render_) forced_.insert(refusal);
     return {Admission::kAllowed, ""};
@@ -97,6 +100,7 @@ void Monitor::note_fault(std::optional<int> device, int code) {
 
 void Monitor::record_fault(const Json& header, int device, int code, const std::string& node) {
   const std::scoped_lock lock(mutex_);
+  cleared_.clear();
   const Json& described = header["devices"][device];
   const auto [fault, first] = faults_.try_emplace(device, Fault{"", now()});
   if (code == 0) {
@@ -109,7 +113,6 @@ void Monitor::record_fault(const Json& header, int device, int code, const std::
   if (fault->second.time < header["time"].get<double>() && !first) return;
   incidents_.add(header, described,
                  {code == 0 ? "device_lost" : "fatal_error", code == 0 ? "" : name_error(code), node, now()});
-  safe_modes_.clear();
 }
 
 void Monitor::check_devices(Render& render, std::optional<double> at) {
@@ -136,6 +139,7 @@ void Monitor::end_self_test(int device, const Json& reports, const std::string& 
   const std::scoped_lock lock(mutex_);
   if (!self_test_marker_) return;
   if (lost && self_test_header_["devices"][device]["state"] == "ok") record_fault(self_test_header_, device, 0, "");
+  cleared_.clear();
   verdicts(device).conclude(reports, ending);
   self_test_marker_.reset();
   if (render_) render_->note("self_test", ending.empty() ? "ended" : ending, now(), device);
@@ -143,6 +147,7 @@ void Monitor::end_self_test(int device, const Json& reports, const std::string& 
 
 void Monitor::forget_verdicts(int device) {
   const std::scoped_lock lock(mutex_);
+  cleared_.clear();
   verdicts(device).forget();
 }
 

@@ -82,7 +82,8 @@ class Monitor : public std::enable_shared_from_this<Monitor> {
   std::recursive_mutex mutex_;
   bool refreshed_ = false;
   std::map<int, Verdicts> verdicts_;
-  std::map<int, Json> safe_modes_;
+  // For each device, the kernels that have passed every check since its faults, incidents or verdicts last changed.
+  std::map<int, std::set<std::string>> cleared_;
   std::map<int, Fault> faults_;
   std::map<int, Json> first_int8_;  // In this process, in or out of a render.
   std::vector<std::string> news_;   // Incidents found at this start that cost nothing; shown for one render.

@@ -202,6 +202,14 @@ def test_a_reset_from_a_shell_reaches_a_running_host(gpu):
         assert json.loads(host.communicate("\n")[0]) == "int8"
 
 
+def test_an_incident_in_another_process_reaches_a_running_host(gpu):
+    script = "say(attend()); input(); safety.begin_prompt()\nwith safety.unguarded(): attend()\nsay(attend())"
+    with gpu.start(script) as host:
+        assert json.loads(host.stdout.readline()) == "int8"
+        gpu.run("safety.begin_prompt(); attend(); gate.note_fault(0, 700)")
+        assert json.loads(host.communicate("\n")[0]) == "pytorch"
+
+
 def test_recording_opens_a_prompt_only_when_none_is_open(gpu):
     assert gpu.run(f"""
         def markers():
