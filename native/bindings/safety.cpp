@@ -17,6 +17,21 @@ namespace keel {
 
 namespace py = pybind11;
 
+namespace {
+
+// For `note_call`, where pybind11's general conversion would be the largest cost.
+std::vector<std::int64_t> shape_from(const py::tuple& sizes) {
+  std::vector<std::int64_t> shape;
+  shape.reserve(sizes.size());
+  for (const py::handle size : sizes) {
+    shape.push_back(PyLong_AsLongLong(size.ptr()));
+    if (shape.back() == -1 && PyErr_Occurred() != nullptr) throw py::error_already_set();
+  }
+  return shape;
+}
+
+}  // namespace
+
 void bind_safety(py::module_& parent) {
   using safety::dump;
   using safety::Json;
@@ -33,10 +48,10 @@ void bind_safety(py::module_& parent) {
              return std::pair(static_cast<int>(admission), std::move(reason));
            })
       .def("note_call",
-           [](Monitor& monitor, std::optional<int> device, std::string backend, std::optional<std::string> kernel,
-              std::vector<std::int64_t> shape, std::uint64_t scratch_bytes, std::optional<std::string> reason) {
+           [](Monitor& monitor, std::optional<int> device, std::string&& backend, std::optional<std::string>&& kernel,
+              const py::sequence& shape, std::uint64_t scratch_bytes, std::optional<std::string>&& reason) {
              monitor.note_call(
-                 {device, std::move(backend), std::move(kernel), std::move(shape), scratch_bytes, std::move(reason)});
+                 {device, std::move(backend), std::move(kernel), shape_from(shape), scratch_bytes, std::move(reason)});
            })
       .def("note_fault", &Monitor::note_fault, slow)
       .def("due_for_test", &Monitor::due_for_test, slow)
