@@ -1,6 +1,7 @@
 """Reads a flight record, a ComfyUI log or an nvidia-smi table into the entries that the native analysis takes."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -17,12 +18,20 @@ _ANSI = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _BEFORE_WRITE = re.compile(r"(?=\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6} - )")
 
 
+def _number(text: str) -> float | None:
+    """A number that no double holds is unknown, like one that the card did not report."""
+    if not math.isfinite(value := float(text)):
+        return None
+    return int(text) if text.lstrip("-").isdecimal() else value
+
+
 def _read_record(lines: list[str]) -> Source | None:
+    decoder = json.JSONDecoder(parse_int=_number, parse_float=_number, parse_constant=_number)
     entries = []
     for line in lines:
         try:
-            entry = json.loads(line, parse_constant=lambda _: None) if line.startswith("{") else {}
-        except ValueError:
+            entry = decoder.decode(line) if line.startswith("{") else {}
+        except (ValueError, RecursionError):
             continue  # Torn by a power cut.
         if "type" in entry and isinstance(entry.get("time"), (int, float)):
             if entry.get("version", 1) != 1:
@@ -61,5 +70,5 @@ def read(path: Path) -> Source:
             raise ValueError("it is not text; give a Keel record, a ComfyUI log or an nvidia-smi CSV")
         lines = [line.strip(" \ufeff") for line in text.splitlines()]
         return {"name": path.name} | (_read_record(lines) or read_table(lines) or _read_log(lines))
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ValueError(f"cannot read {path}: {error}") from None

@@ -9,7 +9,7 @@ from .timestamps import STAMP, wall_time
 Entry = dict[str, Any]
 
 _LOST = re.compile(r"GPU is lost|GPU requires reset|No devices were found|Unable to determine the device handle", re.I)
-_NUMBER = re.compile(r"(\d{1,3}(?:[ ,.']\d{3})+(?= *(?:MiB|MHz))|\d+(?:[.,]\d+)?) *(?:W|MiB|MHz|C|%)?")
+_NUMBER = re.compile(r"(\d{1,3}(?:[ ,.']\d{3}){1,2}(?= *(?:MiB|MHz))|\d{1,9}(?:[.,]\d+)?) *(?:W|MiB|MHz|C|%)?")
 
 # For each value, nvidia-smi's names for it, the best first.
 _MEASURES = {
@@ -57,10 +57,10 @@ def _numbers(row: dict[str, str], wanted: dict[str, tuple[str, ...]]) -> Entry:
     values = {}
     for key, names in wanted.items():
         if found := next(filter(None, (_NUMBER.fullmatch(row.get(name, "")) for name in names)), None):
-            whole = key.endswith(("_mib", "_mhz"))  # nvidia-smi gives no decimals there, so a mark groups thousands.
-            values[key] = float(
-                re.sub(r"[ ,.'](?=\d{3})", "", found[1]).replace(",", ".") if whole else found[1].replace(",", ".")
-            )
+            digits = found[1]
+            if key.endswith(("_mib", "_mhz")):  # nvidia-smi gives no decimals there, so a mark groups thousands.
+                digits = re.sub(r"[ ,.'](?=\d{3})", "", digits)
+            values[key] = float(digits.replace(",", "."))
     return values
 
 
@@ -80,7 +80,7 @@ def read_table(lines: list[str]) -> dict[str, Any] | None:
         entry = {"type": "sample", "state": "lost" if silent or _LOST.search(line) else "ok"} | values
         identity = row.get("index") or row.get("uuid") or row.get("pci_bus_id") or row.get("name", "")
         if entry["state"] == "ok" and identity not in devices:
-            index = int(identity) if identity.isdecimal() else len(devices)
+            index = int(identity) if re.fullmatch(r"\d{1,9}", identity) else len(devices)
             named = {key: row[key] for key in ("name", "uuid") if row.get(key)}
             devices[identity] = {"index": index} | named
         if identity in devices:

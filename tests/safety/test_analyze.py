@@ -129,12 +129,25 @@ def test_this_machine_supplies_the_range_only_of_the_same_card(untested, save):
         (CSV.replace("2026/08/16", "01/02/2026"), "line 2: '01/02/2026' could be day or month first"),
         (CSV.replace("2026/08/16 21:", ""), "line 2: '04:02.120' is not a date and time"),
         ('{"type": "begin", "time": 1, "version": 2}', "another version"),
+        ("9999-12-31T23:59:59-12:00 got prompt", "cannot read"),
     ],
-    ids=["empty", "header-only", "binary", "ambiguous-date", "spreadsheet-time", "newer"],
+    ids=["empty", "header-only", "binary", "ambiguous-date", "spreadsheet-time", "newer", "last-date"],
 )
 def test_a_file_that_cannot_be_read_is_named_with_the_cause(untested, save, content, cause):
     result = untested.cli("analyze", *save(content))
     assert result.returncode == 2 and cause in result.stderr and "0.txt" in result.stderr
+
+
+@pytest.mark.parametrize("number", ["9" * 400, "-" + "9" * 4400, "1e999", "NaN"], ids=lambda text: text[:5])
+def test_a_number_that_no_double_holds_costs_only_itself(untested, save, number):
+    sample = '{"type": "sample", "state": "%s", "time": %s, "power_w": %s, "temperature_c": %s}'
+    rows = [("ok", 1, 140, 60), ("ok", 2, number, 79), ("ok", number, 150, 90), ("lost", 3, "null", "null")]
+    record = "\n".join(sample % row for row in rows) + '\n{"torn": ' + "[" * 100_000
+    table = CSV.replace("name", "index").replace("NVIDIA GeForce RTX 5060 Ti", number).replace("140.44", number)
+    for text, peak in ((record, 140), (table, 121.05)):
+        analysis = untested.json("analyze", *save(text))
+        assert analysis["failure"]["answer"] == "lost"
+        assert analysis["files"][0]["peaks"] == {"power_w": peak, "temperature_c": 79}
 
 
 def test_a_file_of_another_kind_is_not_taken_for_a_clean_log(untested, save):
