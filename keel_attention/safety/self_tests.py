@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from .. import native
 from .state import monitor, utf8
@@ -18,10 +18,11 @@ RUN_LIMIT_SECONDS = 20.0  # For one kernel, once it is loaded.
 LOAD_LIMIT_SECONDS = 180.0  # For any other step. On a card newer than Keel, loading compiles the kernels.
 
 _ROOT = Path(__file__).resolve().parents[2]
+_TAG = "keel-report "  # Python's start-up hooks and the driver may print too.
 # A portable Python ignores PYTHONPATH and the working directory, so the child is told where the package is.
 _CHILD = (
     "import sys; sys.path.insert(0, sys.argv[1]); from keel_attention import native; "
-    "native.load().safety.run_self_test(sys.argv[2], sys.argv[3:], lambda line: print(line, flush=True))"
+    f"native.load().safety.run_self_test(sys.argv[2], sys.argv[3:], lambda line: print({_TAG!r} + line, flush=True))"
 )
 
 _one_child = threading.Lock()
@@ -65,32 +66,30 @@ class _Job(threading.Thread):
         )
         # A child that is stuck in the driver may outlive its killing, so nothing here blocks on it.
         lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=_pump, args=(child.stdout, lines), daemon=True).start()
+        threading.Thread(target=_pump, args=(child, lines), daemon=True).start()
         limit, heard, remark = LOAD_LIMIT_SECONDS, time.monotonic(), ""
         while not _exiting.is_set() and time.monotonic() - heard < limit:
             try:
                 line = lines.get(timeout=0.1).decode(errors="replace")
             except queue.Empty:
                 continue
-            if line.startswith("{") and line.rstrip().endswith("}"):
-                reports.append(json.loads(line))
+            if not line:
+                return f"crashed (exit code {child.returncode}{remark})" if child.returncode else ""
+            if report := line.partition(_TAG)[2]:
+                reports.append(json.loads(report))
                 self.done += reports[-1]["state"] in ("passed", "failed")
                 limit = RUN_LIMIT_SECONDS if reports[-1]["state"] == "running" else LOAD_LIMIT_SECONDS
                 heard = time.monotonic()
-            elif line:
-                remark = f", {line.strip()[:200]}"
-            elif child.poll() is None:
-                lines.put(b"")
-                time.sleep(0.01)
             else:
-                return f"crashed (exit code {child.returncode}{remark})" if child.returncode else ""
+                remark = f", {line.strip()[:200]}"
         child.kill()
         return f"hung for {limit:g} s"
 
 
-def _pump(stream: IO[bytes], lines: "queue.SimpleQueue[bytes]") -> None:
-    with stream:
-        for line in stream:
+def _pump(child: subprocess.Popen[bytes], lines: queue.SimpleQueue[bytes]) -> None:
+    """Passes the child's lines on, and then an empty one once it has ended."""
+    with child:
+        for line in child.stdout or ():
             lines.put(line)
     lines.put(b"")
 

@@ -115,6 +115,12 @@ def test_a_child_that_cannot_start_is_no_failure(untested, kernels):
     assert "not tested yet" in refusal and "could not start" in refusal
 
 
+def test_other_output_of_the_child_is_not_taken_for_a_report(gpu, kernels):
+    forget(gpu, kernels[0])
+    chatter = "print({'hook': 1}); print('no end of line', end=''); "
+    assert gpu.run(f"self_tests._CHILD = {chatter!r} + self_tests._CHILD; say(attend())") == ["int8"]
+
+
 def test_waiting_shows_progress_and_can_be_cancelled(gpu, kernels):
     forget(gpu, *kernels[:2])
     first, backend = gpu.run("""
