@@ -1,6 +1,7 @@
 """Holds one attention backend under sustained load and checks every result."""
 
 import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +23,8 @@ def _kitchen(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         from comfy_kitchen import int8_attention
     except ImportError as error:
         raise Unsupported(f"comfy-kitchen's INT8 attention is not installed ({error})") from None
-    gate.note_foreign_int8(q.device.index, "comfy kitchen", tuple(q.shape))
+    batch, heads, rows, dim = q.shape
+    gate.note_foreign_int8(q.device.index, "comfy kitchen", (batch, heads, heads, rows, rows, dim))
     return int8_attention(q, k, v)
 
 
@@ -51,6 +53,8 @@ def soak(
     with torch.inference_mode(), gate.unguarded(keep_self_test=True):
         first = run(q, k, v)
         error = _error(first, q, k, v)
+        if not math.isfinite(error):
+            return {"calls": 1, "seconds": 0.0, "error": None, "failure": "the result is not finite"}
         failure = None if error <= ERROR_BOUND else f"the result is off by {error:.1%}"
         calls, start = 1, time.monotonic()
         while not failure and time.monotonic() - start < seconds:

@@ -27,8 +27,11 @@ def test_a_soak_checks_records_and_shows_progress(gpu):
     assert gpu.json("report")["last_render"]["calls"] == {"int8": soaked["calls"]}
 
 
-@pytest.mark.parametrize(("bad_call", "failure"), [(1, "off by"), (3, "call 3 gave another result")])
-def test_a_soak_notices_a_wrong_result(bad_call, failure, monkeypatch):
+@pytest.mark.parametrize(
+    ("bad_call", "value", "failure"),
+    [(1, 0, "off by"), (1, float("nan"), "not finite"), (3, 0, "call 3 gave another result")],
+)
+def test_a_soak_notices_a_wrong_result(bad_call, value, failure, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.syspath_prepend(ROOT)
     from keel_attention.safety import soak
@@ -38,8 +41,9 @@ def test_a_soak_notices_a_wrong_result(bad_call, failure, monkeypatch):
     def attention(q, k, v, backend):
         calls.append(torch.nn.functional.scaled_dot_product_attention(q, k, v))
         if len(calls) == bad_call:
-            calls[-1][0, -1, -1] = 0
+            calls[-1][0, -1, -1] = value
         return calls[-1]
 
     monkeypatch.setattr(soak, "attention", attention)
-    assert failure in soak.soak("int8", 600, 200, 2, "cpu", lambda *_: None)["failure"]
+    result = soak.soak("int8", 600, 200, 2, "cpu", lambda *_: None)
+    assert failure in result["failure"] and "NaN" not in json.dumps(result)
