@@ -4,13 +4,14 @@ import argparse
 import io
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from . import command_line, native, safety
-from .errors import Unsupported
+from .errors import DeviceFault, Unsupported
 from .safety import evidence, state
 
 SOAK_WARNING = (
@@ -28,11 +29,17 @@ def _progress(text: str) -> None:
     print(text, end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
 
 
-def _selftest(args: argparse.Namespace) -> int:
+def _gpus(chosen: int | str | None) -> list[int]:
+    """The chosen GPU's index, or all of them."""
     count = len(native.load().safety.device_uuids())
-    if args.device is not None and not 0 <= args.device < count:
-        raise ValueError(f"there is no GPU {args.device}: the driver lists {count}")
-    devices = range(count) if args.device is None else [args.device]
+    found = [index for index in range(count) if chosen in (None, index, str(index))]
+    if chosen is not None and not found:
+        raise ValueError(f"there is no GPU {chosen}: the driver lists {count}")
+    return found
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    devices = _gpus(args.device)
     for device in devices:
         _progress(f"Testing GPU {device}...")
         state.monitor().forget_verdicts(device)
@@ -79,9 +86,8 @@ def _confirm_soak(args: argparse.Namespace) -> None:
 
 
 def _soak(args: argparse.Namespace) -> int:
-    core = native.load().safety
-    if args.device != "cpu" and args.device not in map(str, range(len(core.device_uuids()))):
-        raise ValueError(f"there is no GPU {args.device}: the driver lists {len(core.device_uuids())}")
+    native.load()
+    device = "cpu" if args.device == "cpu" else f"cuda:{_gpus(args.device)[0]}"
     _confirm_soak(args)
     from .safety.soak import soak
 
@@ -95,7 +101,6 @@ def _soak(args: argparse.Namespace) -> int:
 
     safety.begin_prompt("soak")
     try:
-        device = "cpu" if args.device == "cpu" else f"cuda:{args.device}"
         result = soak(args.backend, args.seconds, args.rows, args.heads, device, progress)
     except Unsupported:
         raise
@@ -160,17 +165,29 @@ def _parser(with_bench: bool) -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe takes only its code page.
+def _run(argv: Sequence[str]) -> int:
     args = _parser(with_bench="bench" in argv[:1]).parse_args(argv)
     try:
         return int(args.run(args))
-    except (Unsupported, ImportError, OSError, ValueError) as error:
+    except BrokenPipeError:
+        raise
+    except (Unsupported, DeviceFault, ImportError, OSError, ValueError) as error:
         print(f"keel {args.command}: {error}", file=sys.stderr)
         if args.json:
             _show(args, {"error": str(error)}, "")
         return 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows pipe takes only its code page.
+    try:
+        try:
+            return _run(sys.argv[1:] if argv is None else argv)
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # The reader has seen enough, as `head` does. Python flushes once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         return 130

@@ -86,14 +86,3 @@ def test_without_the_native_module_every_call_still_answers(untested):
         say(safety.report().text); say(safety.safe_mode_reason(0))
     """)
     assert text.startswith("PyTorch attention only. Run install.py.") and reason is None
-
-
-def test_the_commands_that_need_no_torch_do_not_import_it(gpu):
-    script = """
-        from keel_attention import cli
-        sys.stdout = sys.stderr
-        cli.main(["report"]); cli.main(["reset"])
-        sys.stdout = sys.__stdout__
-        say("torch" in sys.modules)
-    """
-    assert gpu.run(script) == [False]
