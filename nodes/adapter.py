@@ -1,5 +1,6 @@
 """Keel's attention in the calling convention of ComfyUI's attention functions."""
 
+import math
 from typing import Any
 
 import comfy.model_management
@@ -13,10 +14,10 @@ def needs_exact_scores(attn_precision: torch.dtype | None, options: dict[str, An
     return attn_precision == torch.float32 or options.get("low_precision_attention") is False
 
 
-def split_heads(q: torch.Tensor, others: tuple[torch.Tensor, ...], heads: int) -> list[torch.Tensor]:
-    """View [batch, rows, heads * dim] tensors as [batch, heads, rows, dim]. The others may have fewer heads than q."""
-    dim = q.shape[-1] // heads
-    return [tensor.unflatten(-1, (-1, dim)).transpose(1, 2) for tensor in (q, *others)]
+def _by_head(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    """[batch, heads, rows, dim] from [batch, rows, heads * dim], or from the [batch, rows, heads, dim] of SD3's v."""
+    batch, rows, *channels = tensor.shape
+    return tensor.reshape(batch, rows, math.prod(channels) // dim, dim).transpose(1, 2)
 
 
 def attention(
@@ -34,7 +35,8 @@ def attention(
 ) -> torch.Tensor:
     """Run one of ComfyUI's attention calls. A call that the backend cannot take goes to PyTorch, with a log line."""
     if not skip_reshape:
-        q, k, v = split_heads(q, (k, v), heads)
+        dim = q.shape[-1] // heads
+        q, k, v = _by_head(q, dim), _by_head(k, dim), _by_head(v, dim)
     if k.shape[0] == 1 < q.shape[0]:
         k, v = (tensor.expand(q.shape[0], -1, -1, -1) for tensor in (k, v))
     if mask is not None and mask.ndim == 3:

@@ -29,9 +29,12 @@ def _cuda_index(tensor: torch.Tensor) -> int | None:
 
 def _call_shape(q: torch.Tensor, k: torch.Tensor, heads: int) -> tuple[int, ...]:
     """(batch, heads, key heads, queries, keys, dim) in either of ComfyUI's layouts."""
-    if q.ndim == 3:
-        q, k = adapter.split_heads(q, (k,), heads)
-    return (q.shape[0], heads, k.shape[1], q.shape[2], k.shape[2], q.shape[3])
+    if q.ndim == 4:
+        batch, _, queries, dim = q.shape
+        return batch, heads, k.shape[1], queries, k.shape[2], dim
+    batch, queries, channels = q.shape
+    dim = channels // heads
+    return batch, heads, k.shape[2:].numel() // dim, queries, k.shape[1], dim
 
 
 class Override:

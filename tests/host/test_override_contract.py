@@ -70,6 +70,11 @@ def test_grouped_heads_in_the_flat_layout(patch, model, qkv):
     assert error(call(patch(), *inputs, enable_gqa=True), call(model, *inputs, enable_gqa=True)) < INT8_ERROR
 
 
+def test_sd3_passes_values_that_are_already_split_into_heads(patch, model, qkv):
+    inputs = (*qkv[:2], qkv[2].unflatten(-1, (2, 64)), 2)
+    assert error(call(patch(), *inputs), call(model, *inputs)) < INT8_ERROR
+
+
 def test_keys_shared_by_the_batch(patch, model, qkv):
     inputs = (*by_head((qkv[0], qkv[1][:1], qkv[2][:1])), 2)
     assert error(call(patch(), *inputs, skip_reshape=True), call(model, *inputs, skip_reshape=True)) < INT8_ERROR
