@@ -9,7 +9,7 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
-from comfy_execution.cache_provider import CacheProvider
+from comfy_execution.cache_provider import CacheProvider, register_cache_provider, unregister_cache_provider
 from comfy_execution.progress import ProgressHandler, add_progress_handler, get_progress_state
 
 from keel_attention import safety
@@ -47,6 +47,16 @@ class PromptWatch(CacheProvider):
     def on_prompt_start(self, prompt_id: str) -> None:
         # The prompt's progress registry does not exist yet. It does at the executor's next pause, before any node runs.
         self._pending = asyncio.get_running_loop().call_soon(self._begin)
+        # While there is any provider, ComfyUI hashes every node's ancestry three times: seconds, in a large graph. So
+        # Keel steps out for the prompt, wherever that has a task of its own whose end can stand for the announcement.
+        task: Any = asyncio.current_task()
+        if task.get_coro().__name__ == "execute_async":
+            unregister_cache_provider(self)
+            task.add_done_callback(lambda _task: self._rejoin(prompt_id))
+
+    def _rejoin(self, prompt_id: str) -> None:
+        register_cache_provider(self)
+        self.on_prompt_end(prompt_id)
 
     def _begin(self) -> None:
         graph = get_progress_state().dynprompt

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import execution
 from aiohttp import web
+from comfy_execution.cache_provider import _get_cache_providers
 from server import PromptServer
 
 h3_step = runpy.run_path(str(Path(__file__).resolve().parents[2] / "benchmarks" / "h3_step.py"))
@@ -35,7 +36,7 @@ def values(latent):
 def flight_events(after):
     from keel_attention import safety
 
-    return {"ui": {"events": safety.flight()["events"]}}
+    return {"ui": {"events": safety.flight()["events"], "cache_providers": [len(_get_cache_providers())]}}
 
 
 @PromptServer.instance.routes.post("/test/validate")

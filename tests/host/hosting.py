@@ -5,7 +5,7 @@ import importlib
 import importlib.util
 import os
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -66,21 +66,33 @@ def sample(model, sampler=lambda: None):
 
 
 @contextmanager
-def prompt(node_types=None):
-    """Announce a prompt in the executor's order. Gives the function that announces a node."""
+def prompt(node_types=None, own_task=True):
+    """Announce a prompt in the executor's order. Gives the function that announces a node.
+
+    ComfyUI gives each prompt a task of its own. Programs that embed it await the executor from a longer one.
+    """
     from comfy_execution import cache_provider, graph, progress
 
     node_types = node_types or {"6": "CLIPTextEncode", "7": "KeelModelAttentionBackend"}
-    (provider,) = cache_provider._get_cache_providers()
+    ended = asyncio.Event()
 
-    async def start():
-        provider.on_prompt_start("prompt")
+    async def execute_async():
+        for provider in cache_provider._get_cache_providers():
+            provider.on_prompt_start("prompt")
         nodes = {node: {"class_type": node_type} for node, node_type in node_types.items()}
         progress.reset_progress_state("prompt", graph.DynamicPrompt(nodes))
-        await asyncio.sleep(0)
+        await ended.wait()
+        for provider in cache_provider._get_cache_providers():
+            provider.on_prompt_end("prompt")
 
-    asyncio.run(start())
-    try:
-        yield progress.get_progress_state().start_progress
-    finally:
-        provider.on_prompt_end("prompt")
+    async def worker():
+        await execute_async()
+
+    with closing(asyncio.new_event_loop()) as loop:
+        task = loop.create_task(execute_async() if own_task else worker())
+        loop.run_until_complete(asyncio.sleep(0))
+        try:
+            yield progress.get_progress_state().start_progress
+        finally:
+            ended.set()
+            loop.run_until_complete(task)

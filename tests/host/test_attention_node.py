@@ -72,6 +72,19 @@ def test_the_record_starts_before_the_node_runs_and_only_for_prompts_that_hold_i
     assert logging.getLogger().handlers == handlers
 
 
+@pytest.mark.parametrize("own_task", [True, False])
+def test_every_prompt_clears_its_marker_and_comfyuis_own_run_with_no_cache_provider(plugin, shown, own_task):
+    from comfy_execution.cache_provider import _get_cache_providers
+
+    from keel_attention import safety
+
+    for _prompt in range(2):
+        with prompt(own_task=own_task):
+            assert any(safety.home().glob("markers/*.json"))
+            assert len(_get_cache_providers()) == (0 if own_task else 1)
+        assert not any(safety.home().glob("markers/*.json"))
+
+
 def test_every_node_has_tooltips_and_a_help_page_that_names_its_inputs(plugin):
     assert plugin.NODE_DISPLAY_NAME_MAPPINGS.keys() == plugin.NODE_CLASS_MAPPINGS.keys()
     for node_id, node in plugin.NODE_CLASS_MAPPINGS.items():

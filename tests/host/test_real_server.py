@@ -62,6 +62,7 @@ def test_a_second_queue_is_recorded_from_its_start_while_the_node_is_cached(serv
     order = [events.index(("node", "TinyTextEncoder #text"))]
     order += [[kind for kind, _ in events].index("aimdo"), events.index(("node", "KSampler #sampler"))]
     assert order == sorted(order)
+    assert run.outputs["flight"]["cache_providers"] == [0]
 
 
 def test_diagnostics_run_afresh_and_give_three_outputs(server):
@@ -81,4 +82,5 @@ def test_cancel_ends_a_long_run_and_costs_nothing(server):
     size = {"heads": 1, "queries": 64, "keys": 300, "seconds": 3600}
     stress = {"stress": node("KeelAttentionStress", attention="keel int8", safe_mode=True, **size)}
     assert server.run(stress, cancel_on="progress").ending == "interrupted"
+    assert list(server.folder.glob("keel/markers/*")) == []
     assert server.run(tiny_h3_graph("keel int8", seed=2)).status["keel"].startswith("Attention calls: 6 on int8.")
