@@ -19,12 +19,12 @@ def _peek(value: Any) -> torch.Tensor:
     return tensor
 
 
-def _take(inputs: tuple[Any, ...]) -> list[torch.Tensor]:
-    return [value.take() if isinstance(value, host.AttentionTensorContainer) else value for value in inputs]
+def _take(q: Any, k: Any, v: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return (q.take(), k.take(), v.take()) if isinstance(q, host.AttentionTensorContainer) else (q, k, v)
 
 
 def _cuda_index(tensor: torch.Tensor) -> int | None:
-    return tensor.device.index if tensor.is_cuda else None
+    return tensor.get_device() if tensor.is_cuda else None
 
 
 def _call_shape(q: torch.Tensor, k: torch.Tensor, heads: int) -> tuple[int, ...]:
@@ -59,36 +59,37 @@ class Override:
         skip_output_reshape: bool = False,
         **options: Any,
     ) -> torch.Tensor:
-        device = _cuda_index(_peek(q))
-        exact = self._choice.quantises and self._stays_exact(device, attn_precision, options)
+        exact = self._choice.quantises and self._stays_exact(q, attn_precision, options)
+        if exact or self._choice.is_keel:
+            backend = "pytorch" if exact else self._choice.backend
+            arguments = (*_take(q, k, v), heads, mask, attn_precision, skip_reshape, skip_output_reshape)
+            with nullcontext() if self._safe_mode else safety.unguarded():
+                return adapter.attention(*arguments, keel_backend=backend, **options)
         options.update(
             mask=mask, attn_precision=attn_precision, skip_reshape=skip_reshape, skip_output_reshape=skip_output_reshape
         )
-        if not exact and not self._choice.is_keel:
-            return self._call_host(device, (q, k, v), heads, options)
-        q, k, v = _take((q, k, v))
-        with nullcontext() if self._safe_mode else safety.unguarded():
-            backend = "pytorch" if exact else self._choice.backend
-            return adapter.attention(q, k, v, heads, keel_backend=backend, **options)
+        return self._call_host(q, k, v, heads, options)
 
     container_function = __call__
 
-    def _stays_exact(self, device: int | None, attn_precision: torch.dtype | None, options: dict[str, Any]) -> bool:
+    def _stays_exact(self, q: Any, attn_precision: torch.dtype | None, options: dict[str, Any]) -> bool:
         if self._exact and self._exact.cover(options.get("transformer_options") or {}):
             return True
+        if self._choice.is_keel:  # Keel's own backends obey the model and safe mode by themselves.
+            return False
         if adapter.needs_exact_scores(attn_precision, options):
             return True
-        # Keel's own kernels obey safe mode by themselves.
-        guarded = self._safe_mode and not self._choice.is_keel
-        return guarded and device is not None and safety.safe_mode_reason(device) is not None
+        device = _cuda_index(_peek(q))
+        return self._safe_mode and device is not None and safety.safe_mode_reason(device) is not None
 
-    def _call_host(self, device: int | None, inputs: tuple[Any, ...], heads: int, options: dict[str, Any]) -> Any:
-        shape = _call_shape(_peek(inputs[0]), _peek(inputs[1]), heads)
+    def _call_host(self, q: Any, k: Any, v: Any, heads: int, options: dict[str, Any]) -> Any:
+        device, shape = _cuda_index(_peek(q)), _call_shape(_peek(q), _peek(k), heads)
         if self._choice.quantises:
             safety.note_foreign_int8(device, self._choice.label.removesuffix(" attention"), shape)
         else:
             gate.note_call(device, self._choice.backend, None, shape, 0, None)
         function = host.get_attention_function(self._choice.backend)
         options["_inside_attn_wrapper"] = True  # Or the host's function would call the override again.
-        frees_inputs_early = getattr(function, "container_function", None) is not None
-        return function(*(inputs if frees_inputs_early else _take(inputs)), heads, **options)
+        if getattr(function, "container_function", None) is None:  # One that has it frees its inputs early.
+            q, k, v = _take(q, k, v)
+        return function(q, k, v, heads, **options)

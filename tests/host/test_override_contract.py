@@ -1,11 +1,12 @@
 """The node's override against ComfyUI's calling convention, with ComfyUI's PyTorch attention as the reference."""
 
 import logging
+import re
 import weakref
 
 import pytest
 import torch
-from hosting import call
+from hosting import call, prompt
 
 KEEL_CHOICES = ("keel auto", "keel int8", "keel precise")
 INT8_ERROR = 0.02
@@ -80,10 +81,12 @@ def test_keys_shared_by_the_batch(patch, model, qkv):
     assert error(call(patch(), *inputs, skip_reshape=True), call(model, *inputs, skip_reshape=True)) < INT8_ERROR
 
 
+@pytest.mark.parametrize("attention", ["keel int8", "sage attention"])
 @pytest.mark.parametrize("options", [{"low_precision_attention": False}, {"attn_precision": torch.float32}])
-def test_a_model_can_refuse_quantisation(patch, model, qkv, options):
-    expected = call(model, *qkv, 2)
-    assert error(call(patch(), *qkv, 2, **options), expected) < 1e-5 < error(call(patch(), *qkv, 2), expected)
+def test_a_model_can_refuse_quantisation(host, patch, model, qkv, monkeypatch, attention, options):
+    monkeypatch.setitem(host.REGISTERED_ATTENTION_FUNCTIONS, "sage", lambda q, *_arguments, **_options: q)
+    patched, expected = patch(attention), call(model, *qkv, 2)
+    assert error(call(patched, *qkv, 2, **options), expected) < 1e-5 < error(call(patched, *qkv, 2), expected)
 
 
 def test_int8_falls_back_with_one_log_line(patch, model, caplog, monkeypatch):
@@ -134,6 +137,18 @@ def test_a_host_backend_can_still_free_its_inputs_early(host, patch, monkeypatch
     monkeypatch.setitem(host.REGISTERED_ATTENTION_FUNCTIONS, "comfy_kitchen_int8", backend)
     containers = [host.AttentionTensorContainer(torch.zeros(1, 8, 128)) for _ in range(3)]
     assert call(patch("comfy kitchen attention"), *containers, 2) == [None] * 3
+
+
+@pytest.mark.parametrize("skip_reshape", [False, True])
+def test_a_host_backends_call_is_recorded_with_its_shape(patch, qkv, shown, skip_reshape):
+    from keel_attention import safety
+
+    tensors = (torch.cat(qkv[:2], dim=-1)[:, :70], *qkv[1:])
+    tensors = by_head(tensors) if skip_reshape else tensors
+    with prompt():
+        call(patch("pytorch attention"), *tensors, 4, enable_gqa=True, skip_reshape=skip_reshape)
+    (event,) = (event for event in safety.flight()["events"] if event["type"] == "attention")
+    assert re.findall(r"\d+", event["text"]) == ["2", "4", "2", "70", "200", "64"]
 
 
 def test_keel_is_in_the_hosts_registry(plugin, host, model, qkv):
