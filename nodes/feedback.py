@@ -38,7 +38,7 @@ def progress_bar() -> Callable[[float, float], None]:
 
 def wait_for_self_tests(device: torch.device) -> None:
     if device.type == "cuda":
-        safety.wait_for_self_tests(device.index, progress_bar())
+        safety.wait_for_self_tests(device.index or 0, progress_bar())  # A plugin's loader may say just "cuda".
 
 
 def repair_advice() -> str | None:

@@ -25,7 +25,7 @@ plugin.nodes.override._cuda_index = lambda _tensor: 0  # The tensors themselves 
 def render(attention, safe_mode=True, then=lambda: None):
     """One prompt with one attention call, followed by `then`. Gives the text on the node."""
     node = plugin.NODE_CLASS_MAPPINGS["KeelModelAttentionBackend"]()
-    (model,) = node.patch(hosting.new_model("cuda:0"), attention, safe_mode, node_id="7")
+    (model,) = node.patch(hosting.new_model("cuda"), attention, safe_mode, node_id="7")
     with hosting.prompt():
         hosting.sample(model, lambda: (hosting.call(model, *torch.randn(3, 1, 8, 128), 2), then()))
     return shown["7"]
