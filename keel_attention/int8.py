@@ -21,7 +21,8 @@ NEEDS_GRADIENTS = "the inputs need gradients, and INT8 attention has no backward
 class _Plan(NamedTuple):
     kernel: str
     scratch_bytes: int
-    pieces: list[tuple[int, ...]]  # For each, the operator's arguments from `kernel` to `end_step`.
+    order: Tensor  # For the operator.
+    pieces: range
 
 
 def require_kernel(call: Call) -> None:
@@ -72,10 +73,9 @@ def runner(call: Call, backend: str, kernel: str | None) -> Runner:
         (note_best if plan is best else noter(plan))()
 
         stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
-        mask = _ABSENT if call.mask is None else call.mask
-        arguments = (q, call.k, call.v, mask, out, _ABSENT if lse is None else lse, scratch, call.scale, call.causal)
+        mask, totals = _ABSENT if call.mask is None else call.mask, _ABSENT if lse is None else lse
         for piece in plan.pieces if len(plan.pieces) == 1 else paced(plan.pieces, q.device):
-            if status := operator(*arguments, *piece, stream):
+            if status := operator(q, call.k, call.v, mask, out, totals, scratch, plan.order, call.scale, piece, stream):
                 raise _failure(status, device)
         return out, lse
 
@@ -107,9 +107,7 @@ def _plan(problem: tuple[Any, ...], kernel: str, limit: int, preferred: str, ref
         made = native.load().plan(
             None if device is None else native.card(device), *rest, kernel, limit, preferred, refused
         )
-    schedule, stride = made.arguments, made.steps_per_piece
-    pieces = [(*schedule, first, first + stride) for first in range(0, made.steps, stride)]
-    return _Plan(made.kernel, made.scratch_bytes, pieces)
+    return _Plan(made.kernel, made.scratch_bytes, torch.frombuffer(made.order, dtype=torch.uint8), range(made.pieces))
 
 
 def _with_scratch(like: Tensor, plan: _Plan, problem: tuple[Any, ...]) -> tuple[_Plan, Tensor]:

@@ -45,7 +45,7 @@ def admitter(device: int | None, kernel: str) -> Callable[[], bool]:
     if device is None:
         return lambda: True
     admit = monitor().admit
-    return lambda: bool(admit(device, kernel, _guard.get())[0] == _ALLOWED)
+    return lambda: admit(device, kernel, _guard.get())[0] == _ALLOWED
 
 
 def safe_mode_reason(device: int) -> str | None:

@@ -22,10 +22,9 @@ Problem problem_of(const Sizes& shape, const MaskSizes& mask = {}, bool causal =
 // What Python needs to run a plan through the operator.
 struct Recipe {
   std::string_view kernel;
-  std::array<std::int64_t, 5> arguments;  // The operator's, from `kernel` to `step_blocks`.
+  Order order;
   std::int64_t scratch_bytes;
-  std::int64_t steps;
-  std::int64_t steps_per_piece;
+  std::int64_t pieces;
 };
 
 // Throws Unsupported unless the device can run INT8 kernels.
@@ -40,19 +39,13 @@ DeviceInfo usable_card(int device) {
 Recipe plan(const std::optional<DeviceInfo>& card, const Sizes& shape, const MaskSizes& mask, bool causal, bool precise,
             std::string_view kernel, std::int64_t scratch_limit, std::string_view preferred,
             const std::vector<std::string>& refused) {
-  const Problem problem{
-      {shape[0], shape[1], shape[2], shape[3], shape[4], shape[5]}, {mask[0], mask[1], mask[2]}, causal};
+  const Problem problem = problem_of(shape, mask, causal);
   const Needs needs{problem.shape.dim, precise, causal || problem.mask.batch > 0, kernel, preferred, refused};
   const NamedVariant& chosen = choose_kernel(needs, card ? &*card : nullptr);
   const Machine machine = card ? Machine::of(*card) : Machine::cpu();
   const Plan made = make_plan(problem, chosen, machine, scratch_limit);
-  const Schedule& schedule = made.schedule();
-  return {chosen.name,
-          {&chosen - kVariants.data(), schedule.splits, schedule.group_slots, schedule.statistics_groups,
-           schedule.step_blocks},
-          made.scratch_bytes(),
-          made.steps(),
-          steps_per_piece(made, machine)};
+  const Order order{&chosen - kVariants.data(), causal ? 1 : 0, steps_per_piece(made, machine), made.schedule()};
+  return {chosen.name, order, made.scratch_bytes(), ceil_div(made.steps(), order.steps_per_piece)};
 }
 
 SpeedModel speed_model(const DeviceInfo& card, std::string kernel,
@@ -87,10 +80,13 @@ void bind_attention(py::module_& module) {
       .def_readonly("capability", &DeviceInfo::capability);
   py::class_<Recipe>(module, "Recipe")
       .def_readonly("kernel", &Recipe::kernel)
-      .def_readonly("arguments", &Recipe::arguments)
+      .def_property_readonly("order",
+                             [](const Recipe& recipe) {
+                               return py::bytearray(reinterpret_cast<const char*>(&recipe.order), sizeof(Order));
+                             })
+      .def_property_readonly("splits", [](const Recipe& recipe) { return recipe.order.schedule.splits; })
       .def_readonly("scratch_bytes", &Recipe::scratch_bytes)
-      .def_readonly("steps", &Recipe::steps)
-      .def_readonly("steps_per_piece", &Recipe::steps_per_piece);
+      .def_readonly("pieces", &Recipe::pieces);
   py::class_<SpeedModel>(module, "SpeedModel")
       .def(py::init(&speed_model))
       .def(

@@ -3,6 +3,7 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "runtime/executor.h"
 #include "runtime/shared_library.h"
@@ -12,28 +13,9 @@ namespace {
 
 // An empty tensor stands for no mask or no lse: torch 2.9 passes optionals on a heap that a MinGW module cannot free.
 constexpr const char* kSchema =
-    "run(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor(a!) out, Tensor(b!) lse, Tensor(c!) scratch, float scale, "
-    "bool causal, int kernel, int splits, int group_slots, int statistics_groups, int step_blocks, int first_step, "
-    "int end_step, int stream) -> int";
-enum Argument : std::uint8_t {
-  kQ,
-  kK,
-  kV,
-  kMask,
-  kOut,
-  kLse,
-  kScratch,
-  kScale,
-  kCausal,
-  kKernel,
-  kSplits,
-  kGroupSlots,
-  kStatisticsGroups,
-  kStepBlocks,
-  kFirstStep,
-  kEndStep,
-  kStream,
-};
+    "run(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor(a!) out, Tensor(b!) lse, Tensor(c!) scratch, Tensor order, "
+    "float scale, int piece, int stream) -> int";
+enum Argument : std::uint8_t { kQ, kK, kV, kMask, kOut, kLse, kScratch, kOrder, kScale, kPiece, kStream };
 
 // The functions are looked up at run time, so that the module also imports where there is no torch.
 #define KEEL_TORCH_FUNCTION(name) \
@@ -109,9 +91,13 @@ struct Tensor {
 
 void attend(const StableIValue* stack) {
   const auto handle = [&](Argument which) { return same_bits<AtenTensorHandle>(stack[which]); };
-  const auto number = [&](Argument which) { return static_cast<std::int64_t>(stack[which]); };
   const auto count = [&](Argument which) { return get(torch->get_numel, handle(which)); };
   const auto data = [&](Argument which) { return get(torch->get_data_ptr, handle(which)); };
+
+  require(count(kOrder) == sizeof(Order) && get(torch->get_device_index, handle(kOrder)) < 0,
+          "the order is not a plan's");
+  Order order{};
+  std::memcpy(&order, data(kOrder), sizeof order);
 
   const Tensor q(handle(kQ)), k(handle(kK)), v(handle(kV)), out(handle(kOut));
   require(k.sizes == v.sizes && q.sizes == out.sizes && q.sizes[0] == k.sizes[0] && q.sizes[3] == k.sizes[3],
@@ -120,7 +106,7 @@ void attend(const StableIValue* stack) {
           "the shapes are empty, or the heads do not divide");
   Problem problem{.shape = {q.sizes[0], q.sizes[1], k.sizes[1], q.sizes[2], k.sizes[2], q.sizes[3]},
                   .mask = {},
-                  .causal = (stack[kCausal] & 1U) != 0};
+                  .causal = order.causal != 0};
   Call call{.q = q.view, .k = k.view, .v = v.view, .mask = {}, .out = out.view};
   call.scale = static_cast<float>(same_bits<double>(stack[kScale]));
   call.scratch = static_cast<std::byte*>(data(kScratch));
@@ -131,10 +117,10 @@ void attend(const StableIValue* stack) {
     call.mask = mask.view;
   }
 
-  const Schedule schedule{number(kSplits), number(kGroupSlots), number(kStatisticsGroups), number(kStepBlocks)};
-  const Plan plan(problem, kVariants.at(stack[kKernel]), schedule);
+  const Plan plan(problem, kVariants.at(order.kernel), order.schedule);
   require(count(kScratch) >= plan.scratch_bytes(), "the scratch is too small for the plan");
-  const Steps steps{number(kFirstStep), number(kEndStep)};
+  const std::int64_t first = static_cast<std::int64_t>(stack[kPiece]) * order.steps_per_piece;
+  const Steps steps{first, first + order.steps_per_piece};
   if (const int device = get(torch->get_device_index, handle(kQ)); device >= 0) {
     run_on_card(device, same_bits<Stream>(stack[kStream]), plan, call, steps);
   } else {
@@ -153,7 +139,7 @@ void boxed_attend(StableIValue* stack, std::uint64_t /*arguments*/, std::uint64_
     status = kOperatorFailed;
     last_error() = error.what();
   }
-  for (int tensor = kQ; tensor <= kScratch; ++tensor)
+  for (int tensor = kQ; tensor <= kOrder; ++tensor)
     torch->delete_tensor_object(same_bits<AtenTensorHandle>(stack[tensor]));
   stack[0] = static_cast<StableIValue>(status);
 }

@@ -96,6 +96,7 @@ struct Params {
   std::uint32_t slots = 0;
   std::uint32_t first_block = 0;
   std::uint32_t blocks = 0;
+  bool beside_attention = false;  // These slots are packed while attention runs on others.
 
   // Scratch. See layout.h.
   Cover* covers = nullptr;       // [mask batch][mask heads][row blocks or 1][tiles]

@@ -3,6 +3,7 @@
 
 #include "kernels/elements.cuh"
 #include "kernels/ptx/copy.cuh"
+#include "kernels/ptx/mma.cuh"
 
 namespace keel {
 
@@ -62,45 +63,57 @@ struct Row {
 
   // Stores into a row of adjacent elements, and leaves this row undefined.
   KEEL_DEVICE void store(std::byte* destination, DType dtype, bool vectorised, int dim) {
-#pragma unroll 1
-    for (int first = channel(0); first < dim; first += 32) {
-      with_element(dtype, [&](auto element) {
-        std::byte* run = destination + first * element.kBytes;
-        if (vectorised) return element.store_run(run, x);
-        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
-          if (first + i < dim) element.store(run + i * element.kBytes, x[i]);
+    with_element(dtype, [&](auto element) {
+      if (vectorised) {
+        KEEL_UNROLLED for (int i = 0; i < kSize; i += 8) {
+          if (channel(i) < dim) element.store_run(destination + channel(i) * element.kBytes, x + i);
         }
-      });
-      shift();
-    }
+        return;
+      }
+#pragma unroll 1
+      for (int first = channel(0); first < dim; first += 32) {
+        KEEL_UNROLLED for (int i = 0; i < 8; ++i) {
+          if (first + i < dim) element.store(destination + (first + i) * element.kBytes, x[i]);
+        }
+        shift();
+      }
+    });
   }
 
   // Drops the first run. With it a loop can walk the registers without being unrolled, which keeps the code small.
   KEEL_DEVICE void shift() { KEEL_UNROLLED for (int i = 0; i + 8 < kSize; ++i) x[i] = x[i + 8]; }
 
-  // Replaces each element by `combine(element, its channel's term)`. The terms are in global memory, or kShared.
-  template <bool kShared = false, class Combine>
+  // Replaces each element by `combine(element, its channel's term)`.
+  template <class Combine>
   KEEL_DEVICE void apply(const float* terms, Combine combine) {
     KEEL_UNROLLED for (int i = 0; i < kSize; i += 4) {
-      const auto* at = reinterpret_cast<const float4*>(terms + channel(i));
-      const float4 four = kShared ? *at : __ldg(at);
+      const float4 four = *reinterpret_cast<const float4*>(terms + channel(i));
       x[i] = combine(x[i], four.x);
       x[i + 1] = combine(x[i + 1], four.y);
       x[i + 2] = combine(x[i + 2], four.z);
       x[i + 3] = combine(x[i + 3], four.w);
     }
   }
-  template <bool kShared = false>
   KEEL_DEVICE void multiply(const float* terms) {
-    apply<kShared>(terms, [](float a, float b) { return a * b; });
+    apply(terms, [](float a, float b) { return a * b; });
   }
   KEEL_DEVICE void subtract(const float* terms) {
     apply(terms, [](float a, float b) { return a - b; });
   }
 
-  // The Walsh-Hadamard transform, not normalised: it multiplies dot products by kDim.
+  // The Walsh-Hadamard transform, not normalised: it multiplies dot products by kDim. The tensor cores do the levels
+  // between lanes, and the first within one. They cut each element to 11 bits, which is far finer than a byte.
   KEEL_DEVICE void rotate() {
-    KEEL_UNROLLED for (int level = 0; (1 << level) < kSize; ++level) {
+    const float sign = __popc(quad_lane() & quad_index() / 2) % 2 == 0 ? 1.F : -1.F;
+    KEEL_UNROLLED for (int i = 0; i < kSize; i += 4) {
+      const float4 four =
+          ptx::mma_tf32({x[i], x[i + 2], x[i + 1], x[i + 3]}, sign, quad_index() % 2 == 0 ? sign : -sign);
+      x[i] = four.x;
+      x[i + 1] = four.y;
+      x[i + 2] = four.z;
+      x[i + 3] = four.w;
+    }
+    KEEL_UNROLLED for (int level = 1; (1 << level) < kSize; ++level) {
       const int span = 1 << level;
       KEEL_UNROLLED for (int i = 0; i < kSize; ++i) {
         if ((i & span) != 0) continue;
@@ -108,10 +121,6 @@ struct Row {
         x[i] = low + x[i | span];
         x[i | span] = low - x[i | span];
       }
-    }
-    KEEL_UNROLLED for (int span = 1; span < 4; span *= 2) {
-      const float sign = (quad_lane() & span) != 0 ? -1.F : 1.F;
-      KEEL_UNROLLED for (float& own : x) own = fmaf(own, sign, __shfl_xor_sync(ptx::kWholeWarp, own, span));
     }
   }
 

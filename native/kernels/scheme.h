@@ -18,6 +18,15 @@ constexpr float kLargestCode = 127;                   // Of Q, K and V.
 constexpr float kLog2LargestWeight = 7.99435343686F;  // A row's largest weight in each tile is 255.
 constexpr float kLargestGain = 32768;
 
+// Q and K are cut to 11 bits as they are rotated, which shrinks each by 2^-12 / ln 2 on average. This undoes both. It
+// matters for a sink: 0.07% of its large logit is about 1% of its weight.
+constexpr float kRotationGain = 1 + 0x1p-11F / kLn2;
+
+// From a dot product of codes to a logit in log2 units, but for the key's scale.
+KEEL_SHARED float scale_of_query(float peak, float softmax_scale, int padded_dim) {
+  return peak * fabsf(softmax_scale) * (kRotationGain * kLog2E / kLargestCode / static_cast<float>(padded_dim));
+}
+
 template <class To, class From>
 KEEL_SHARED To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From));

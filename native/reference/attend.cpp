@@ -51,7 +51,7 @@ class Query {
     const float size = peak(used);
     if (!is_finite(size)) return;
     const float factor = std::copysign(factor_for(size, kLargestCode), p.scale);
-    scale_ = size * std::fabs(p.scale) * (kLog2E / kLargestCode / static_cast<float>(p.padded_dim));
+    scale_ = scale_of_query(size, p.scale, p.padded_dim);
     for (int c = 0; c < p.padded_dim; ++c) codes_[c] = static_cast<std::int16_t>(rounded(row[c] * factor));
   }
 

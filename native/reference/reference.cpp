@@ -2,14 +2,14 @@
 
 namespace keel::reference {
 
-void run(std::string_view symbol, const Params& p) {
-  if (symbol.starts_with("keel_statistics")) {
+void run(std::string_view name, const Params& p) {
+  if (name.starts_with("statistics")) {
     gather_statistics(p);
-  } else if (symbol.starts_with("keel_pack")) {
+  } else if (name.starts_with("pack")) {
     pack_tiles(p);
-  } else if (symbol == "keel_cover") {
+  } else if (name == "cover") {
     cover_mask(p);
-  } else if (symbol == "keel_merge") {
+  } else if (name == "merge") {
     merge(p);
   } else {
     attend(p);

@@ -8,8 +8,8 @@
 
 namespace keel::reference {
 
-// Does what a launch of the kernel named `symbol` does, on host memory.
-void run(std::string_view symbol, const Params& p);
+// Does what a launch of the kernel "keel_" + `name` does, on host memory.
+void run(std::string_view name, const Params& p);
 
 void gather_statistics(const Params& p);
 void pack_tiles(const Params& p);

@@ -77,6 +77,7 @@ float key_bias(const Params& p, const Slot& slot, std::int64_t key) {
 }
 
 void rotate(std::span<float> row) {
+  for (float& x : row) x = same_bits<float>(same_bits<std::uint32_t>(x) & 0xFFFFE000U);  // As the tensor cores cut it.
   // Every level pairs neighbours and parts sums from differences, which vectorises well and ends in the natural order.
   Row spare;
   const std::size_t half = row.size() / 2;

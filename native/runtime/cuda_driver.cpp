@@ -51,7 +51,7 @@ struct Api {
   KEEL_ENTRY(load_module, cuModuleLoadData);
   KEEL_ENTRY(get_function, cuModuleGetFunction);
   KEEL_ENTRY(set_attribute, cuFuncSetAttribute);
-  KEEL_ENTRY(launch, cuLaunchKernel);
+  KEEL_ENTRY(launch, cuLaunchKernelEx);
   KEEL_ENTRY(allocate, cuMemAlloc);
   KEEL_ENTRY(deallocate, cuMemFree);
   KEEL_ENTRY(upload, cuMemcpyHtoD);
@@ -141,8 +141,13 @@ class CudaDriver final : public Driver {
 
   void launch(Function function, LaunchShape shape, Stream stream, std::span<const std::byte> params) override {
     void* argument = const_cast<std::byte*>(params.data());
-    check(api_->launch(reinterpret_cast<CUfunction>(function), shape.blocks, 1, 1, shape.threads, 1, 1,
-                       shape.shared_bytes, reinterpret_cast<CUstream>(stream), &argument, nullptr));
+    CUlaunchAttribute early{};
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
+    const CUlaunchConfig config{
+        shape.blocks,         1, 1, shape.threads, 1, 1, shape.shared_bytes, reinterpret_cast<CUstream>(stream), &early,
+        shape.early ? 1U : 0U};
+    check(api_->launch(&config, reinterpret_cast<CUfunction>(function), &argument, nullptr));
   }
 
   void* allocate(std::size_t bytes) override {

@@ -43,6 +43,7 @@ struct LaunchShape {
   std::uint32_t blocks = 0;
   std::uint32_t threads = 0;
   std::uint32_t shared_bytes = 0;
+  bool early = false;  // May start before the launch ahead of it ends. See kernels/ptx/launch.cuh.
 };
 
 // Every method but the first three throws CudaError on failure.

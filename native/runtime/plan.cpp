@@ -7,6 +7,11 @@ namespace {
 
 constexpr std::int64_t kIndexLimit = std::int64_t{1} << 31;  // Of a grid, and of the kernels' 32-bit counters.
 
+using ByHeadSize = std::array<std::string_view, 3>;
+constexpr ByHeadSize kStatisticsKernels = {"statistics_64", "statistics_128", "statistics_256"};
+constexpr ByHeadSize kPackKernels = {"pack_64", "pack_128", "pack_256"};
+constexpr ByHeadSize kPrecisePackKernels = {"pack_64_precise", "pack_128_precise", "pack_256_precise"};
+
 std::int64_t aligned(std::int64_t bytes) { return ceil_div<std::int64_t>(bytes, 128) * 128; }
 
 MaskForm form_of(const Problem& problem) {
@@ -21,9 +26,9 @@ void require_indexable(std::initializer_list<std::int64_t> factors) {
   if (count >= kIndexLimit) throw Unsupported("the call has 2^31 or more rows, heads or tiles");
 }
 
-LaunchShape grid(std::int64_t blocks, int threads, int shared_bytes = 0) {
+LaunchShape grid(std::int64_t blocks, int threads, bool early = false, int shared_bytes = 0) {
   return {static_cast<std::uint32_t>(blocks), static_cast<std::uint32_t>(threads),
-          static_cast<std::uint32_t>(shared_bytes)};
+          static_cast<std::uint32_t>(shared_bytes), early};
 }
 
 }  // namespace
@@ -45,7 +50,8 @@ Plan::Plan(const Problem& problem, const NamedVariant& kernel, const Schedule& s
     : kernel_(&kernel), schedule_(schedule) {
   const Shape& shape = problem.shape;
   const Format& format = kernel.variant.format;
-  if (std::min({schedule.splits, schedule.group_slots, schedule.statistics_groups, schedule.step_blocks}) < 1 ||
+  if (std::min({schedule.splits, schedule.group_slots, schedule.statistics_groups, schedule.step_blocks,
+                schedule.wave_blocks}) < 1 ||
       shape.dim > format.dim) {
     throw std::invalid_argument("the schedule or the kernel does not fit the call");
   }
@@ -110,20 +116,57 @@ Params Plan::bind(const Call& call) const {
   return p;
 }
 
-void Plan::prepare(const Params& p, std::int64_t group, const Launcher& launch) const {
-  const Format& format = kernel_->variant.format;
-  const std::string dim = std::to_string(format.dim);
-  if (group == 0 && covers_ > 0) launch({"cover", "keel_cover", grid(covers_, kCoverThreads)}, p);
+void Plan::survey(const Params& p, std::int64_t group, const Launcher& launch) const {
+  if (group == 0 && covers_ > 0) launch({"cover", "cover", grid(covers_, kCoverThreads)}, p);
   if (group % schedule_.statistics_groups == 0) {
     Params wider = p;
     wider.slots = static_cast<std::uint32_t>(
         std::min(schedule_.group_slots * schedule_.statistics_groups, p.shape.slots() - p.first_slot));
-    launch(
-        {"quantise", "keel_statistics_" + dim, grid(std::int64_t{kStatisticsBlocks} * wider.slots, kStatisticsThreads)},
-        wider);
+    launch({"quantise", kStatisticsKernels.at(p.padded_dim / 128),
+            grid(std::int64_t{kStatisticsBlocks} * wider.slots, kStatisticsThreads)},
+           wider);
   }
-  const std::string pack = "keel_pack_" + dim + (format.precise ? "_precise" : "");
-  launch({"quantise", pack, grid(std::int64_t{p.slots} * p.tiles, format.pack_threads())}, p);
+}
+
+void Plan::pack(const Params& p, const Launcher& launch) const {
+  const std::string_view name = (p.precise ? kPrecisePackKernels : kPackKernels).at(p.padded_dim / 128);
+  launch({"quantise", name, grid(std::int64_t{p.slots} * p.tiles, format_of(p).pack_threads(), overlaps())}, p);
+}
+
+void Plan::attend(const Params& p, const Launcher& launch) const {
+  const Variant& variant = kernel_->variant;
+  const LaunchShape shape = grid(p.blocks, variant.threads(), overlaps(), variant.shared_bytes());
+  launch({kernel_->image, kernel_->name, shape}, p);
+}
+
+// Blocks that do not fill a wave go first, so that the other slots are packed on the multiprocessors they leave idle.
+void Plan::pack_and_attend(const Params& p, const Launcher& launch) const {
+  const std::int64_t wave = schedule_.wave_blocks;
+  Params lead = p;
+  lead.blocks = static_cast<std::uint32_t>(p.blocks % wave);
+  lead.slots = static_cast<std::uint32_t>(ceil_div<std::int64_t>(lead.blocks, blocks_per_slot()));
+  const bool equal_blocks = !p.causal && p.mask_form != MaskForm::kPerScore;
+  const bool room = lead.blocks > 0 && 4 * std::int64_t{lead.blocks} <= 3 * wave;
+  if (!overlaps() || !equal_blocks || !room || std::int64_t{p.slots - lead.slots} * p.tiles < 2 * wave) {
+    pack(p, launch);
+    attend(p, launch);
+    return;
+  }
+  pack(lead, launch);
+  attend(lead, launch);
+
+  Params others = p;
+  others.beside_attention = true;
+  others.first_slot += lead.slots;
+  others.slots -= lead.slots;
+  others.statistics = format_of(p).statistics(p, lead.slots);
+  others.packed = format_of(p).tile(p, lead.slots, 0);
+  pack(others, launch);
+
+  Params rest = p;
+  rest.first_block = lead.blocks;
+  rest.blocks -= lead.blocks;
+  attend(rest, launch);
 }
 
 void Plan::launches(const Call& call, std::int64_t first, std::int64_t end, const Launcher& launch) const {
@@ -140,12 +183,15 @@ void Plan::launches(const Call& call, std::int64_t first, std::int64_t end, cons
     p.first_block = static_cast<std::uint32_t>(step % group_steps * schedule_.step_blocks);
     p.blocks = static_cast<std::uint32_t>(std::min(schedule_.step_blocks, blocks - p.first_block));
 
-    if (p.first_block == 0) prepare(p, group, launch);
-    launch({kernel_->image, "keel_" + std::string(kernel_->name),
-            grid(p.blocks, variant.threads(), variant.shared_bytes())},
-           p);
+    if (p.first_block == 0) {
+      survey(p, group, launch);
+      pack_and_attend(p, launch);
+    } else {
+      attend(p, launch);
+    }
     if (p.splits > 1 && p.first_block + p.blocks == blocks) {
-      launch({"merge", "keel_merge", grid(ceil_div<std::int64_t>(merged_rows(p), kMergeThreads / 32), kMergeThreads)},
+      launch({"merge", "merge",
+              grid(ceil_div<std::int64_t>(merged_rows(p), kMergeThreads / 32), kMergeThreads, overlaps())},
              p);
     }
   }

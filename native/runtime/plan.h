@@ -2,7 +2,7 @@
 #pragma once
 
 #include <functional>
-#include <string>
+#include <string_view>
 
 #include "runtime/catalogue.h"
 
@@ -20,6 +20,7 @@ struct Schedule {
   std::int64_t group_slots = 1;        // Slots that are quantised, and in scratch, at one time.
   std::int64_t statistics_groups = 1;  // Groups whose statistics one launch gathers.
   std::int64_t step_blocks = 1;        // The most attention blocks in one launch.
+  std::int64_t wave_blocks = 1;        // The attention blocks that the card runs at one time.
 };
 
 // The tensors of one call. `lse` may be null.
@@ -36,11 +37,11 @@ View make_view(void* data, DType dtype, const std::array<std::int64_t, 4>& sizes
 
 struct Launch {
   std::string_view image;
-  std::string symbol;
+  std::string_view name;  // The symbol is "keel_" and this. Both are static.
   LaunchShape shape;
 };
 
-// A call is a sequence of steps. Each is one attention launch, with whatever must come just before and after it.
+// A call is a sequence of steps. Each is a run of attention blocks, with whatever must come just before and after it.
 class Plan {
  public:
   // Throws Unsupported if the problem passes what a launch can index.
@@ -60,7 +61,11 @@ class Plan {
  private:
   [[nodiscard]] Params bind(const Call& call) const;
   [[nodiscard]] std::int64_t steps_for(std::int64_t slots) const;
-  void prepare(const Params& p, std::int64_t group, const Launcher& launch) const;
+  [[nodiscard]] bool overlaps() const { return kernel_->variant.family == Family::kHopper; }
+  void survey(const Params& p, std::int64_t group, const Launcher& launch) const;
+  void pack(const Params& p, const Launcher& launch) const;
+  void attend(const Params& p, const Launcher& launch) const;
+  void pack_and_attend(const Params& p, const Launcher& launch) const;
 
   const NamedVariant* kernel_;
   Schedule schedule_;

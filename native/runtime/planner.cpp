@@ -130,6 +130,7 @@ Plan make_plan(const Problem& problem, const NamedVariant& kernel, const Machine
     return search.plan({schedule.splits, schedule.group_slots, groups}).scratch_bytes() <= scratch_limit;
   });
   schedule.step_blocks = waves_per_launch(search.plan(schedule), machine) * machine.multiprocessors;
+  schedule.wave_blocks = machine.multiprocessors;
   return search.plan(schedule);
 }
 

@@ -67,6 +67,27 @@ def test_a_short_call_runs_on_the_current_stream_and_never_waits(backend):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.parametrize("form", ["plain", "grouped heads", "key mask", "few queries"])
+def test_overlapping_launches_give_the_bits_of_one_head_at_a_time(int8, form):
+    """The last wave is far from full, so most heads are quantised beside the first ones' attention."""
+    heads, rows = (24, 4608) if int8.device == "cuda" else (9, 520)
+    queries, key_heads = 150 if form == "few queries" else rows, heads // 3 if form == "grouped heads" else heads
+    keep = torch.rand(rows, device=int8.device) < 0.9 if form == "key mask" else None
+    calls = [noise(heads=heads, key_heads=key_heads, queries=queries, keys=rows, device=int8.device) for _ in range(3)]
+    results = [int8(*call, keep, return_lse=True) for call in calls]  # Back to back, in the same scratch.
+    for call, result in zip(calls, results, strict=True):
+        assert all(map(torch.equal, result, int8(*call, keep, return_lse=True, scratch_limit=0)))
+
+
+@pytest.mark.parametrize("backend", ["int8", "pytorch"])
+def test_a_repeated_call_reads_its_own_mask(device, backend):
+    q, k, v = noise(queries=40, keys=300, device=device)
+    for keep in torch.rand(3, 300, device=device) < 0.5:
+        expected = attention(q, k, v, attn_mask=keep.view(1, 1, 1, 300).clone(), backend=backend)
+        assert torch.equal(attention(q, k, v, attn_mask=keep.expand(40, 300), backend=backend), expected)
+        assert_attends(expected, q, k[:, :, keep], v[:, :, keep], bound=0.025)
+
+
 def test_two_threads(int8):
     calls = [noise(queries=100 + index, device=int8.device) for index in range(8)]
     with ThreadPoolExecutor(2) as pool:
@@ -83,7 +104,7 @@ def test_tensors_on_another_device_leave_the_current_one_alone():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "rows"), [(4, 512), (16, 150_000)], ids=["short", "long"])
+@pytest.mark.parametrize(("heads", "rows"), [(4, 512), (24, 4608), (16, 150_000)], ids=["short", "overlapping", "long"])
 def test_graph_replay_sees_new_values(heads, rows):
     inputs = noise(heads=heads, queries=rows, keys=rows, device="cuda")
     keep = torch.rand(rows, device="cuda") < 0.9

@@ -107,3 +107,15 @@ def test_pytorch_on_h3s_fused_view_at_110_000_rows(pytorch, allowed):
         out = pytorch(q, k, v)
     assert torch.cuda.max_memory_allocated() - before - out.nbytes <= 128 << 20
     assert sampled_error(out, q, k, v) < 0.005
+
+
+@pytest.mark.gpu
+def test_auto_notices_that_cudnn_was_switched_off():
+    """Without it, PyTorch would take these far-flung keys in slow pieces."""
+    require_gigabytes("cuda", 12)
+    fused = torch.randn(110_000, 3, HEADS, DIM, dtype=torch.bfloat16, device="cuda")
+    q, k, v = (fused[None, :, part].transpose(1, 2) for part in range(3))
+    q = q[:, :, :128]
+    attention(q, k, v)
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert torch.equal(attention(q, k, v), attention(q, k, v, backend="int8"))

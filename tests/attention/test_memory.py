@@ -37,7 +37,7 @@ def test_scratch_is_within_the_limit_or_one_heads_working_set(card, shape):
     for limit in (MIB, 40 * MIB, 128 * MIB, 1 << 40):
         made = plan(card, *shape, scratch_limit=limit)
         assert made.scratch_bytes <= max(limit, least.scratch_bytes)
-        assert made.arguments[:2] == least.arguments[:2], "the kernel and the key splits decide the result's bits"
+        assert (made.kernel, made.splits) == (least.kernel, least.splits), "these decide the result's bits"
     assert plan(card, *shape).scratch_bytes <= 128 * MIB
 
 
@@ -46,12 +46,12 @@ def test_a_long_call_is_cut_into_quarter_seconds(shape):
     heads, queries, keys = shape
     made = plan(CARDS["RTX 5060 Ti"], *shape)
     seconds_at_60_percent_of_peak = 4 * heads * queries * keys * 128 / (0.6 * 190e12)
-    assert 0.01 < seconds_at_60_percent_of_peak / -(-made.steps // made.steps_per_piece) <= 0.25
+    assert 0.01 < seconds_at_60_percent_of_peak / made.pieces <= 0.25
 
 
 def test_a_short_call_is_one_piece():
     made = plan(CARDS["RTX 5090"], 56, 30_000, 30_000)
-    assert made.steps <= made.steps_per_piece
+    assert made.pieces == 1
 
 
 def test_a_call_too_large_to_index_is_refused_at_once():

@@ -128,13 +128,13 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
 
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return status(); }
 
-CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        CUstream, void** arguments, void**) {
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
   if (status() != CUDA_SUCCESS) return status();
+  if (config->numAttrs > 0 && card(current.back()).at("capability") != 90) return CUDA_ERROR_NOT_SUPPORTED;
   const std::string& name = *reinterpret_cast<const std::string*>(function);
   const auto& params = *static_cast<const keel::Params*>(arguments[0]);
   std::ofstream(keel::fake::folder() / "launches.txt", std::ios::app) << without_prefix(name) + "\n";
-  keel::reference::run(name, params);
+  keel::reference::run(without_prefix(name), params);
   misbehave(fault_of(name), params);
   return CUDA_SUCCESS;
 }

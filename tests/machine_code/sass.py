@@ -70,8 +70,8 @@ def loops(code):
 
 
 def main_loops(code):
-    """The innermost loops that use the tensor cores."""
-    found = [body for body in loops(code) if any(instruction.opcode.endswith("MMA") for instruction in body)]
+    """The innermost loops that multiply integers on the tensor cores."""
+    found = [body for body in loops(code) if any(instruction.opcode in ("IMMA", "IGMMA") for instruction in body)]
     return [body for body in found if not any(other < body for other in found)]
 
 

@@ -1,10 +1,12 @@
 // Joins the partial results of a call that was split over its keys. A warp takes a row.
 #include "kernels/elements.cuh"
 #include "kernels/layout.h"
+#include "kernels/ptx/launch.cuh"
 
 namespace keel {
 
 extern "C" __global__ __launch_bounds__(kMergeThreads) void keel_merge(const __grid_constant__ Params p) {
+  ptx::await_previous_launch();
   const std::int64_t index = std::int64_t{blockIdx.x} * (kMergeThreads / 32) + warp_index();
   if (index >= merged_rows(p)) return;
   const MergedRow row(p, index);
@@ -20,9 +22,9 @@ extern "C" __global__ __launch_bounds__(kMergeThreads) void keel_merge(const __g
 #pragma unroll 8
     for (int split = 0; split < p.splits; ++split) {
       const std::int64_t partial = split * p.shape.queries;
-      const float share = __expf(__ldg(lse + partial) - top);
-      const float4 part = __ldg(
-          reinterpret_cast<const float4*>(p.partial_out + (row.first_partial + partial) * p.padded_dim + channel));
+      const float share = __expf(lse[partial] - top);
+      const float4 part =
+          *reinterpret_cast<const float4*>(p.partial_out + (row.first_partial + partial) * p.padded_dim + channel);
       total += share;
       sums[0] = fmaf(share, part.x, sums[0]);
       sums[1] = fmaf(share, part.y, sums[1]);

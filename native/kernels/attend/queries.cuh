@@ -10,42 +10,59 @@ namespace keel {
 template <int kDim>
 struct Queries {
   std::uint32_t codes[kDim / 32][4] = {};
-  float scale[2] =
-      {};  // From a dot product of codes to a logit in log2 units, but for the key's scale. Never negative.
+  float scale[2] = {};  // See `scale_of_query`. Never negative.
 
-  // One row after the other, in a real loop: both at once take so many registers that the main loop's are spilled.
-  KEEL_DEVICE void load(const Params& p, const Work& work, const float* statistics, std::int64_t first_row) {
-    const std::int64_t own_row = first_row + quad_index();
-    const int dim = static_cast<int>(p.shape.dim);
-    if (own_row + 8 < p.shape.queries) Row<kDim>::prefetch(p.q.row(work.batch, work.head, own_row + 8), p.q, dim);
+  // Takes the quad's rows kRows at a time, and balances them by kFactors arrays that lie together at `factors`.
+  template <int kRows, int kFactors>
+  KEEL_DEVICE void load(const Params& p, const Work& work, const float* factors) {
+    const std::int64_t own_row = work.first_row + warp_index() * 16 + quad_index();
 #pragma unroll 1
-    for (std::int64_t index = own_row, pass = 0; pass < 2; index += 8, ++pass) {
-      Row<kDim> rows[1];
-      Row<kDim>& row = rows[0];
-      Row<kDim>::load(rows, {index < p.shape.queries ? p.q.row(work.batch, work.head, index) : nullptr}, p.q, dim);
-      if (p.lse && work.split == 0) start_lse(p, work, statistics, row, index);
-      static_assert(kKeyRoot == kQueryFactor + 1);
-#pragma unroll(kDim < 256 ? 2 : 1)
-      for (int which = kQueryFactor; which <= kKeyRoot; ++which) row.multiply(statistics + which * kDim);
-      row.rotate();
-      const float peak = row.peak();
-      const float factor = copysignf(factor_for(peak, kLargestCode), p.scale);
-
-      scale[0] = scale[1];
-      scale[1] = is_finite(peak) ? peak * fabsf(p.scale) * (kLog2E / kLargestCode / kDim) : kNaN;
-      KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) {
-        codes[i / 2][i % 2 * 2] = codes[i / 2][i % 2 * 2 + 1];
-        codes[i / 2][i % 2 * 2 + 1] = row.codes(i, factor);
+    for (int pass = 0; pass < 2; pass += kRows) {
+      Row<kDim> rows[kRows];
+      const std::byte* sources[kRows];
+      KEEL_UNROLLED for (int r = 0; r < kRows; ++r) sources[r] = source(p, work, pass + r);
+      Row<kDim>::load(rows, sources, p.q, static_cast<int>(p.shape.dim));
+      if (p.lse && work.split == 0) {
+        KEEL_UNROLLED for (int r = 0; r < kRows; ++r) start_lse(p, work, rows[r], own_row + 8 * (pass + r));
       }
+#pragma unroll(kDim < 256 ? kFactors : 1)
+      for (int which = 0; which < kFactors; ++which) {
+        KEEL_UNROLLED for (Row<kDim>& row : rows) row.multiply(factors + which * kDim);
+      }
+      KEEL_UNROLLED for (Row<kDim>& row : rows) push(row, p.scale);
+    }
+  }
+
+  KEEL_DEVICE static void prefetch(const Params& p, const Work& work) {
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      if (const std::byte* row = source(p, work, r)) Row<kDim>::prefetch(row, p.q, static_cast<int>(p.shape.dim));
     }
   }
 
  private:
+  // The quad's first or second row, or null.
+  KEEL_DEVICE static const std::byte* source(const Params& p, const Work& work, int r) {
+    const std::int64_t row = work.first_row + warp_index() * 16 + quad_index() + 8 * r;
+    return row < p.shape.queries ? p.q.row(work.batch, work.head, row) : nullptr;
+  }
+
+  // Quantises a row into the second place, and moves what was there to the first.
+  KEEL_DEVICE void push(Row<kDim>& row, float softmax_scale) {
+    row.rotate();
+    const float peak = row.peak();
+    const float factor = copysignf(factor_for(peak, kLargestCode), softmax_scale);
+    scale[0] = scale[1];
+    scale[1] = is_finite(peak) ? scale_of_query(peak, softmax_scale, kDim) : kNaN;
+    KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) {
+      codes[i / 2][i % 2 * 2] = codes[i / 2][i % 2 * 2 + 1];
+      codes[i / 2][i % 2 * 2 + 1] = row.codes(i, factor);
+    }
+  }
+
   // Subtracting the mean key moved all of a row's logits alike. The log-sum-exp starts from that amount.
-  KEEL_DEVICE static void start_lse(const Params& p, const Work& work, const float* statistics, Row<kDim>& query,
-                                    std::int64_t row) {
+  KEEL_DEVICE static void start_lse(const Params& p, const Work& work, Row<kDim>& query, std::int64_t row) {
     float dot = 0;
-    query.apply(statistics + kKeyMean * kDim, [&](float x, float mean) {
+    query.apply(Format{kDim, false}.statistics(p, work.slot) + kKeyMean * kDim, [&](float x, float mean) {
       dot = fmaf(x, mean, dot);
       return x;
     });

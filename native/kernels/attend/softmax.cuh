@@ -63,27 +63,27 @@ class Softmax {
   }
 
   // Writes the rows, or their partial results when the keys are split. A row that saw no key gives zeros.
-  KEEL_DEVICE void finish(const Params& p, const Work& work, const float* statistics, std::int64_t first_row) {
+  KEEL_DEVICE void finish(const Params& p, const Work& work, const float* value_scales) {
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      const float total = quad_sum(total_[r]);
+      total_[r] = quad_sum(total_[r]);
       const float offset = 128 * quad_sum(offset_[r]);
-      const std::int64_t row = first_row + quad_index() + 8 * r;
+      const float factor = total_[r] == 0 ? 0 : kDrop / total_[r];
+      sums_[r].apply(value_scales, [&](float sum, float scale) { return (sum - offset) * factor * scale; });
+    }
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      const std::int64_t row = work.first_row + warp_index() * 16 + quad_index() + 8 * r;
       if (row >= p.shape.queries) continue;
-
-      const float factor = total == 0 ? 0 : kDrop / total;
-      sums_[r].apply(statistics + kValueScale * kDim,
-                     [&](float sum, float scale) { return (sum - offset) * factor * scale; });
       const bool split = p.splits > 1;
       const std::int64_t partial = work.first_partial + row;
       std::byte* out =
           split ? reinterpret_cast<std::byte*>(p.partial_out + partial * kDim) : p.out.row(work.batch, work.head, row);
       sums_[r].store(out, split ? DType::kFloat32 : p.out.dtype, split || p.out.vectorised,
                      split ? kDim : static_cast<int>(p.shape.dim));
-      if (quad_lane() != 0) continue;
-      const float lse = (reference_[r] + (log2f(total) - kLog2LargestWeight)) * kLn2;
+      if (quad_lane() != 0 || !(split || p.lse)) continue;
+      const float lse = (reference_[r] + (log2f(total_[r]) - kLog2LargestWeight)) * kLn2;
       if (split) {
         p.partial_lse[partial] = lse;
-      } else if (p.lse) {
+      } else {
         *lse_of(p, work.batch, work.head, row) += lse;
       }
     }

@@ -1,7 +1,6 @@
 // All that the portable and Hopper kernels share: everything but the two matrix products.
 #pragma once
 
-#include "kernels/attend/queries.cuh"
 #include "kernels/attend/ring.cuh"
 #include "kernels/attend/softmax.cuh"
 #include "kernels/attend/walk.cuh"
@@ -12,20 +11,18 @@ namespace keel {
 // Zero, though the compiler cannot tell. Adding `x * zero` to an operand makes its instruction wait for x.
 KEEL_DEVICE std::uint32_t hidden_zero(const Params& p) { return static_cast<std::uint32_t>(p.shape.dim >> 32U); }
 
-// A warp's 16 rows, from the loading of Q to the writing of the output.
+// A warp's 16 rows, from their scores to the sums that become the output.
 template <Variant kVariant>
 struct WarpRows {
   static constexpr Format kFormat = kVariant.format;
   static constexpr int kDim = kFormat.dim;
   static constexpr int kKeys = kFormat.keys();
 
-  Queries<kDim> queries;
   Softmax<kDim, kFormat.precise> softmax;
   const std::byte* mask_plane = nullptr;
   int first_row = 0;
 
   KEEL_DEVICE WarpRows(const Params& p, const Work& work) {
-    queries.load(p, work, Format(kVariant.format).statistics(p, work.slot), work.first_row + warp_index() * 16);
     if constexpr (kVariant.masked) {
       mask_plane = p.mask.row(work.batch, work.head, 0);
       first_row = static_cast<int>(work.first_row);
@@ -64,11 +61,6 @@ struct WarpRows {
       return run(Weights<kKeys, false, true>(scores, exponents, terms));
     }
     run(Weights<kKeys, kFormat.precise, false>(scores, exponents, terms));
-  }
-
-  KEEL_DEVICE void finish(const Params& p) {
-    const Work work(p, p.first_block + ptx::block_index_again());
-    softmax.finish(p, work, Format(kVariant.format).statistics(p, work.slot), work.first_row + warp_index() * 16);
   }
 };
 

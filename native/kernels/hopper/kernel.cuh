@@ -3,7 +3,9 @@
 // the others 160 registers, and they need 168.
 #pragma once
 
+#include "kernels/attend/queries.cuh"
 #include "kernels/attend/warp_rows.cuh"
+#include "kernels/ptx/launch.cuh"
 #include "kernels/ptx/wgmma.cuh"
 
 namespace keel::hopper {
@@ -17,6 +19,7 @@ class Block {
   static constexpr int kKeys = Rows::kKeys;
   static constexpr int kValuesOffset = kVariant.format.values_offset();
   static constexpr int kScalesOffset = kVariant.block_rows() * kDim;
+  static constexpr int kFactorsOffset = kScalesOffset + 4 * kVariant.block_rows();
   static constexpr int kSeedOffset = kVariant.ring_offset() - Variant::kSeedBytes;
 
   static constexpr int kGroups = kVariant.warps / 4;
@@ -29,20 +32,24 @@ class Block {
  public:
   KEEL_DEVICE static void run(const Params& p) {
     extern __shared__ __align__(128) std::byte shared[];
+    ptx::release_next_launch();
     const Ring<kVariant> ring(shared);
     write_seeds(shared);
+    const Work work(p, p.first_block + blockIdx.x);
+    Queries<kDim>::prefetch(p, work);
+    share_factors(p, work, shared);
     __syncthreads();
 
-    const Work work(p, p.first_block + blockIdx.x);
     Walk<kVariant.masked> walk(p, work);
     const std::byte* tiles = Format(kVariant.format).tile(p, work.slot, 0);
     const int group = uniform_warp_index() / 4;
     const bool produces = uniform_warp_index() == 0;
     Turn<kVariant.stages> turn;
     Visit visit = walk.next();
+    if (produces) ptx::await_previous_launch();
     if (produces && visit) ring.fill(turn, tiles, visit.tile);
     Rows rows(p, work);
-    share_queries(rows.queries, shared, group);
+    share_queries(p, work, shared, group);
     const std::uint32_t base = ptx::shared_address(shared);
     if (group == kGroups - 1) ptx::named_arrive(kExponentialsFree, 256);
 
@@ -65,8 +72,8 @@ class Block {
       turn = turn.next();
       visit = next;
     }
+    rows.softmax.finish(p, Work(p, p.first_block + ptx::block_index_again()), factors(shared) + kDim);
     if (group == 0) ptx::named_sync(kExponentialsFree, 256);
-    rows.finish(p);
   }
 
  private:
@@ -95,7 +102,22 @@ class Block {
     return reinterpret_cast<float2*>(shared + kScalesOffset)[threadIdx.x / 4];
   }
 
-  KEEL_DEVICE static void share_queries(const Queries<kDim>& queries, std::byte* shared, int group) {
+  // Each channel's factor for Q, and then its factor for the output.
+  KEEL_DEVICE static float* factors(std::byte* shared) { return reinterpret_cast<float*>(shared + kFactorsOffset); }
+
+  // By the last threads, since the first are busy with the ring and the seeds.
+  KEEL_DEVICE static void share_factors(const Params& p, const Work& work, std::byte* shared) {
+    const int c = static_cast<int>(threadIdx.x) - (kVariant.threads() - kDim);
+    if (c < 0) return;
+    const float* statistics = Format(kVariant.format).statistics(p, work.slot) + c;
+    const float balance = statistics[kQueryFactor * kDim] * statistics[kKeyRoot * kDim];
+    factors(shared)[kDim + c] = statistics[kValueScale * kDim];
+    factors(shared)[c] = balance;
+  }
+
+  KEEL_DEVICE static void share_queries(const Params& p, const Work& work, std::byte* shared, int group) {
+    Queries<kDim> queries;
+    queries.template load<2, 1>(p, work, factors(shared));
     auto* words = reinterpret_cast<std::uint32_t*>(shared + warp_index() * 16 * kDim) + lane_index();
     KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) {
       KEEL_UNROLLED for (int r = 0; r < 2; ++r) words[r * 2 * kDim + i * 32] = queries.codes[i / 2][i % 2 * 2 + r];

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "kernels/attend/queries.cuh"
 #include "kernels/attend/warp_rows.cuh"
 #include "kernels/ptx/mma.cuh"
 
@@ -29,8 +30,9 @@ class Block {
     __syncthreads();
 
     // Loading Q takes nearly every register, so whatever the loop needs is worked out afterwards.
-    Rows rows(p, Work(p, p.first_block + blockIdx.x));
+    const Queries<kDim> queries = load_queries(p);
     const Work work(p, p.first_block + ptx::block_index_again());
+    Rows rows(p, work);
     Walk<kVariant.masked> walk(p, work);
     const std::byte* tiles = Format(kVariant.format).tile(p, work.slot, 0);
     const bool loads = !kVariant.bulk || uniform_warp_index() == 0;
@@ -44,9 +46,9 @@ class Block {
       const Visit next = walk.next();
       ring.acquire(turn);
       Scores<kKeys> scores;
-      multiply_keys(scores, rows.queries, ring.address(turn) + own_key_row);
+      multiply_keys(scores, queries, ring.address(turn) + own_key_row);
       if (loads && next) ring.fill(turn.next(), tiles, next.tile);
-      rows.attend(scores, rows.queries.scale, p, visit, ring.pointer(turn),
+      rows.attend(scores, queries.scale, p, visit, ring.pointer(turn),
                   [&](auto& weights, const Worth& worth, auto count) {
                     weights.round();
                     multiply_values(rows.softmax, weights, worth, ring.address(turn) + own_value_row + kValuesOffset,
@@ -57,10 +59,21 @@ class Block {
       turn = turn.next();
       visit = next;
     }
-    rows.finish(p);
+    const Work again(p, p.first_block + ptx::block_index_again());
+    rows.softmax.finish(p, again, Format(kVariant.format).statistics(p, again.slot) + kValueScale * kDim);
   }
 
  private:
+  // One row after the other: both at once take so many registers that the main loop's are spilled.
+  KEEL_DEVICE static Queries<kDim> load_queries(const Params& p) {
+    static_assert(kKeyRoot == kQueryFactor + 1);
+    const Work work(p, p.first_block + blockIdx.x);
+    Queries<kDim> queries;
+    queries.prefetch(p, work);
+    queries.template load<1, 2>(p, work, Format(kVariant.format).statistics(p, work.slot) + kQueryFactor * kDim);
+    return queries;
+  }
+
   // The row that this lane names to ldmatrix, of two bands by 32 bytes.
   template <int kRowBytes>
   KEEL_DEVICE static std::uint32_t own_row() {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/layout.h"
-#include "kernels/ptx/mma.cuh"
+#include "kernels/ptx/launch.cuh"
 #include "kernels/row.cuh"
 
 namespace keel::quantise {
@@ -24,6 +24,7 @@ class TilePacker {
 
   KEEL_DEVICE void pack() {
     __shared__ float key_peaks[kKeys], value_peaks[kKeys], biases[kKeys];
+    __shared__ Factors factors;
     const std::byte* keys[2];
     const std::byte* values[2];
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
@@ -31,18 +32,27 @@ class TilePacker {
       const bool visible = bias_[r] != -kInfinity;  // Hidden keys are never read, so they cannot spoil a scale.
       keys[r] = visible ? p_.k.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
       values[r] = visible ? p_.v.row(slot_.batch, slot_.kv_head, first_key_ + key(r)) : nullptr;
+      if (visible) Row<kDim>::prefetch(keys[r], p_.k, static_cast<int>(p_.shape.dim));
       if (visible) Row<kDim>::prefetch(values[r], p_.v, static_cast<int>(p_.shape.dim));
     }
+    share_factors(factors);
     TileHeader header{};
     float key_scale[2];
     float gain[2];
-    pack_keys(keys, key_peaks, header, key_scale);
+    pack_keys(keys, factors, key_peaks, header, key_scale);
     if (!kPrecise && p_.mask_form == MaskForm::kPerKey) fold_biases(biases, header);
-    pack_values(values, value_peaks, header, gain);
+    pack_values(values, factors, value_peaks, header, gain);
     write_terms(biases, header, key_scale, gain);
+    if (p_.beside_attention && blockIdx.x + 1 == gridDim.x) ptx::await_previous_launch();
   }
 
  private:
+  struct alignas(16) Factors {
+    float key_mean[kDim];
+    float key[kDim];
+    float value[kDim];
+  };
+
   KEEL_DEVICE static int key(int r) { return warp_index() * 16 + quad_index() + 8 * r; }
 
   // Shares the rows' peaks through `peaks`, and sums them up. A row that is not finite becomes zeros with a NaN bias,
@@ -73,17 +83,24 @@ class TilePacker {
             __uint_as_float(__reduce_max_sync(kAll, largest))};
   }
 
-  KEEL_DEVICE void pack_keys(const std::byte* const (&sources)[2], float* peaks, TileHeader& header,
-                             float (&scale)[2]) {
-    __shared__ __align__(16) float balance[kDim];
+  KEEL_DEVICE void share_factors(Factors& factors) const {
+    if (!p_.beside_attention) ptx::await_previous_launch();
+    ptx::release_next_launch();
+#pragma unroll 1
     for (int c = static_cast<int>(threadIdx.x); c < kDim; c += kFormat.pack_threads()) {
-      balance[c] = statistics_[kKeyFactor * kDim + c] * statistics_[kQueryRoot * kDim + c];
+      factors.key_mean[c] = statistics_[kKeyMean * kDim + c];
+      factors.key[c] = statistics_[kKeyFactor * kDim + c] * statistics_[kQueryRoot * kDim + c];
+      factors.value[c] = statistics_[kValueFactor * kDim + c];
     }
+  }
+
+  KEEL_DEVICE void pack_keys(const std::byte* const (&sources)[2], const Factors& factors, float* peaks,
+                             TileHeader& header, float (&scale)[2]) {
     Row<kDim> rows[2];
     Row<kDim>::load(rows, sources, p_.k, static_cast<int>(p_.shape.dim));
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(statistics_ + kKeyMean * kDim);
     __syncthreads();
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].template multiply<true>(balance);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(factors.key_mean);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(factors.key);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].rotate();
     float own[2];
     const Spread spread = survey(rows, own, peaks);
@@ -126,12 +143,12 @@ class TilePacker {
     }
   }
 
-  KEEL_DEVICE void pack_values(const std::byte* const (&sources)[2], float* peaks, TileHeader& header,
-                               float (&gain)[2]) {
+  KEEL_DEVICE void pack_values(const std::byte* const (&sources)[2], const Factors& factors, float* peaks,
+                               TileHeader& header, float (&gain)[2]) {
     constexpr float kCode = kPrecise ? 1 : kLargestCode;
     Row<kDim> rows[2];
     Row<kDim>::load(rows, sources, p_.v, static_cast<int>(p_.shape.dim));
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(statistics_ + kValueFactor * kDim);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(factors.value);
     float own[2];
     const Spread spread = survey(rows, own, peaks);
     const bool uneven = !kPrecise && spread.uneven_values();
