@@ -7,8 +7,10 @@ import argparse
 import functools
 import itertools
 import math
+import statistics
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ from keel_attention.bench.contenders import contenders
 from keel_attention.bench.suite import SHAPES, Case
 
 GPU = torch.device("cuda", 0)
+INT8 = functools.partial(attention, backend="int8")
 PEERS = ("cuDNN", "comfy-kitchen", "SageAttention")
 SPEED_TARGETS = [
     *((shape, "keel portable", ("comfy-kitchen",), 1.25) for shape in ("h3", "h3-window", "wan-720p")),
@@ -102,33 +105,53 @@ def long() -> None:
 
 
 def overheads() -> None:
+    # Before the profiler has run, since it slows every later launch.
+    short = Case(2, 128, 128, 128).make(GPU)
+    verdict("host time of a call, microseconds", host_microseconds(INT8, *short), most=30)
+    print(f"       PyTorch's own: {host_microseconds(scaled_dot_product_attention, *short):.3g}")
+    print(f"       flux, which takes two launches more: {host_microseconds(INT8, *SHAPES['flux'].make(GPU)):.3g}")
+
     source = torch.randn(1 << 28, device=GPU)
     copy_rate = 2 * source.nbytes / ms(torch.empty_like(source).copy_, source)
     for shape in ("h3", "h3-window", "h3-limit", "flux"):
         q, k, v = SHAPES[shape].make(GPU)
-        attention(q, k, v, backend="int8")
-        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
-            attention(q, k, v, backend="int8")
-            torch.cuda.synchronize()
-        times = {event.key: event.device_time_total / 1e3 for event in trace.key_averages() if "keel" in event.key}
+        times = kernel_milliseconds(INT8, q, k, v)
         print(f"       {shape}: " + ", ".join(f"{name} {spent:.3f} ms" for name, spent in times.items()))
         rate = 1.5 * (k.nbytes + v.nbytes) / times["keel_pack_128"]
         verdict(f"{shape}, quantising over a copy's {copy_rate / 1e9:.2f} TB/s", rate / copy_rate, 0.8)
 
-    qkv = Case(2, 128, 128, 128).make(GPU)
-    verdict("host time of a call, microseconds", 1e3 * host_ms(lambda: attention(*qkv, backend="int8")), most=30)
-    print(f"       PyTorch's own: {1e3 * host_ms(lambda: scaled_dot_product_attention(*qkv)):.3g}")
+
+def kernel_milliseconds(function: Callable[..., object], *tensors: torch.Tensor, calls: int = 5) -> dict[str, float]:
+    """What each kernel adds to a call. Launches overlap, so each counts from the end of the one ahead of it."""
+    function(*tensors)
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
+        torch.cuda._sleep(10_000_000)  # Lets the host get ahead.
+        for _ in range(calls):
+            function(*tensors)
+        torch.cuda.synchronize()
+    launches = sorted(
+        (event.time_range.start, event.time_range.end, event.name)
+        for event in trace.events()
+        if event.name.startswith("keel")
+    )
+    times: dict[str, float] = defaultdict(float)
+    reached = launches[0][0]
+    for _, end, name in launches:
+        times[name] += max(end - reached, 0) / 1e3 / calls
+        reached = max(reached, end)
+    return times
 
 
-def host_ms(call: Callable[[], object]) -> float:
-    """The median of 200 calls, few enough that the launch queue never fills."""
-    torch.cuda.synchronize()
+def host_microseconds(function: Callable[..., object], *tensors: torch.Tensor) -> float:
+    """The median of 1,000 calls, in runs so short that the launch queue never fills."""
     spent = []
-    for _ in range(200):
+    for index in range(1000):
+        if index % 100 == 0:
+            torch.cuda.synchronize()
         start = time.perf_counter()
-        call()
+        function(*tensors)
         spent.append(time.perf_counter() - start)
-    return 1e3 * sorted(spent)[100]
+    return 1e6 * statistics.median(spent)
 
 
 def auto() -> None:
@@ -141,12 +164,10 @@ def auto() -> None:
         backends = ("auto", "pytorch", "int8") if case.keys >= 1024 else ("auto", "pytorch")
         paths: list[Callable[..., object]] = [functools.partial(attention, backend=backend) for backend in backends]
         paths.append(scaled_dot_product_attention)
-        # Forwards and then backwards, since the clock falls as the card warms.
-        spent = [ms(path, *qkv, seconds=0.01) for path in (*paths, *reversed(paths))]
-        chosen, *others, bare = (min(spent[index], spent[-1 - index]) for index in range(len(paths)))
+        chosen, *others, bare = timing.race([functools.partial(path, *qkv) for path in paths], GPU)
         for against, best in zip(behind, (min(others), min(*others, bare)), strict=True):
             behind[against] += chosen > max(1.05 * best, best + 0.01)
-        if chosen > max(1.05 * min(others), min(others) + 0.01):
+        if chosen > max(1.05 * best, best + 0.01):
             print(f"       {case}: auto {chosen:.3f} ms, best {min(others):.3f} ms, bare PyTorch {bare:.3f} ms")
     for against, count in behind.items():
         verdict(f"shapes of {len(cases)} where auto is 5% and 10 microseconds behind {against}", count, most=0)

@@ -3,7 +3,7 @@
 import itertools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,17 @@ def milliseconds(call: Callable[[], object], device: torch.device, seconds: floa
         return statistics.median([once, *_batches(call, device, 2, 1)])
     call()  # The first batch starts behind this call, as the others start behind theirs.
     return statistics.median(_batches(call, device, 5, max(1, int(1e3 * seconds / 5 / once))))
+
+
+def race(calls: Sequence[Callable[[], object]], device: torch.device, rounds: int = 7) -> list[float]:
+    """Each call's median milliseconds. They take turns of about 2 ms, so that a drifting clock treats all alike."""
+    counts = [max(1, int(2 / _batches(call, device, 3, 1)[-1])) for call in calls]
+    spent: list[list[float]] = [[] for _ in calls]
+    for turn in range(rounds * len(calls)):
+        which = (turn + turn // len(calls)) % len(calls)
+        calls[which]()  # The batch starts behind this call.
+        spent[which] += _batches(calls[which], device, 1, counts[which])
+    return [statistics.median(times) for times in spent]
 
 
 def _batches(call: Callable[[], object], device: torch.device, batches: int, count: int) -> list[float]:
