@@ -1,4 +1,4 @@
-"""examples/split_keys.py, on two real processes."""
+"""docs/split_keys.py, on two real processes."""
 
 import re
 import subprocess
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples/split_keys.py"
+EXAMPLE = Path(__file__).resolve().parents[2] / "docs/split_keys.py"
 
 
 @pytest.mark.skipif(sys.platform == "win32" or not torch.distributed.is_available(), reason="needs gloo on loopback")

@@ -22,6 +22,12 @@ def values(workflow, node_type):
     return node["widgets_values"]
 
 
+def test_no_other_folder_hides_the_workflows():
+    """ComfyUI lists the templates in all of these folders, but serves only those in the first that exists."""
+    names = ("example_workflows", "example", "examples", "workflow", "workflows")
+    assert [name for name in names if (ROOT / name).exists()] == ["workflows"]
+
+
 def test_the_trio_differs_only_in_the_attention_choice():
     workflows = [read(f"h3_lost_gpu_{arm}") for arm in TRIO]
     assert [values(each, "KeelModelAttentionBackend").pop(0) for each in workflows] == list(TRIO.values())

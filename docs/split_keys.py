@@ -1,6 +1,6 @@
 """Attention over keys that are split between two processes, each on its own GPU where there are two.
 
-Run it from the checkout with `python -m examples.split_keys`.
+Run it from the checkout with `python -m docs.split_keys`.
 """
 
 import tempfile
