@@ -21,6 +21,12 @@ KEEL_DEVICE float quad_sum(float x) {
   return across_quad(x, [](float a, float b) { return a + b; });
 }
 
+// Three shuffles side by side take less time than two in turn.
+KEEL_DEVICE int quad_max(int x) {
+  const auto from = [&](int lanes) { return __shfl_xor_sync(ptx::kWholeWarp, x, lanes); };
+  return max(max(x, from(1)), max(from(2), from(3)));
+}
+
 // Of every 32 channels, each lane has a run of 8.
 template <int kDim>
 struct Row {

@@ -19,8 +19,8 @@ struct Turn {
 };
 
 // Each stage has a "full" and an "empty" barrier. Nothing makes the warps keep step, so they drift apart, and one's
-// softmax runs under another's matrix products. With kBulk one warp fills a stage through the copy engine; without,
-// all kReaders threads share the copy.
+// softmax runs under another's matrix products. With kBulk one warp fills a stage through the copy
+// engine; without, all kReaders threads share the copy.
 template <Variant kVariant>
 class Ring {
   static constexpr int kStages = kVariant.stages;
@@ -46,6 +46,10 @@ class Ring {
   }
   [[nodiscard]] KEEL_DEVICE std::uint32_t address(Turn<kStages> turn) const { return base_ + turn.stage * kStageBytes; }
 
+  // Whether a warp has a part in a fill, given a tile index that changes between fills. With kBulk eight take turns,
+  // since a single one would lag.
+  [[nodiscard]] KEEL_DEVICE static bool fills(int warp, int index) { return !kBulk || warp == (index & 7); }
+
   // Waits until the stage's last tile has been read, and starts to copy the `index`th of `tiles` into it.
   KEEL_DEVICE void fill(Turn<kStages> turn, const std::byte* tiles, int index) const {
     const std::byte* tile = tiles + std::int64_t{index} * kStageBytes;
@@ -58,14 +62,17 @@ class Ring {
     } else {
       const std::uint32_t own = threadIdx.x * 16;
       KEEL_UNROLLED for (int offset = 0; offset < kStageBytes; offset += kReaders * 16) {
-        if (offset + kReaders * 16 <= kStageBytes || own < kStageBytes - offset) {
-          ptx::copy_16_bytes(address(turn) + own + offset, tile + own + offset);
-        }
+        const bool within = offset + kReaders * 16 <= kStageBytes || own < kStageBytes - offset;
+        ptx::copy_16_bytes_if(within, address(turn) + own + offset, tile + own + offset);
       }
       ptx::barrier_arrive_after_copies(full(turn.stage));
     }
   }
 
+  // True stands for `acquire`. Asked during the tile before, the answer costs no time.
+  [[nodiscard]] KEEL_DEVICE bool arrived(Turn<kStages> turn) const {
+    return ptx::barrier_passed(full(turn.stage), turn.parity);
+  }
   KEEL_DEVICE void acquire(Turn<kStages> turn) const { wait(full(turn.stage), turn.parity); }
   KEEL_DEVICE void release(Turn<kStages> turn) const { ptx::barrier_arrive(empty(turn.stage)); }
 
@@ -76,7 +83,7 @@ class Ring {
   [[nodiscard]] KEEL_DEVICE std::uint32_t empty(std::uint32_t stage) const { return full(stage) + kStages * 8; }
 
   KEEL_DEVICE static void wait(std::uint32_t barrier, std::uint32_t parity) {
-    while (!ptx::barrier_passed(barrier, parity)) {
+    while (!ptx::barrier_passed_soon(barrier, parity)) {
     }
   }
 

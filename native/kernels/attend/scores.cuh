@@ -18,6 +18,23 @@ struct Exponents {
   float top[2];  // The logit that 255 stands for, in log2 units.
 };
 
+// A tile in shared memory, as a quad's two rows see it.
+struct Tile {
+  TileHeader header;
+  const std::byte* terms;
+  float unit[2];  // From a dot product to a logit in log2 units.
+
+  KEEL_DEVICE Tile(Format format, const std::byte* stage, const float (&query_scale)[2])
+      : header(*reinterpret_cast<const TileHeader*>(stage + format.header_offset())),
+        terms(stage + format.terms_offset()),
+        unit{query_scale[0] * header.key_scale, query_scale[1] * header.key_scale} {}
+
+  [[nodiscard]] KEEL_DEVICE bool has(std::uint32_t flags) const { return (header.flags & flags) != 0; }
+  [[nodiscard]] KEEL_DEVICE float logit(float score, int row) const {
+    return fmaf(score - kOrigin, unit[row], header.bias);
+  }
+};
+
 // One array of a tile's key terms, as this lane's scores need it.
 class Terms {
  public:
@@ -43,7 +60,6 @@ template <int kKeys>
 struct Scores {
   static constexpr int kBands = kKeys / 8;
   int bits[kBands][4];
-  float largest[2];
 
   [[nodiscard]] KEEL_DEVICE float at(int band, int i) const { return __int_as_float(bits[band][i]); }
 
@@ -58,48 +74,46 @@ struct Scores {
     }
   }
 
-  // Needs each row's largest score to be positive.
-  KEEL_DEVICE void find_largest() {
-    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      int own = max(bits[0][2 * row], bits[0][2 * row + 1]);
-      KEEL_UNROLLED for (int band = 1; band < kBands; ++band) own =
-          __vimax3_s32(own, bits[band][2 * row], bits[band][2 * row + 1]);
-      largest[row] = __int_as_float(across_quad(own, [](int a, int b) { return max(a, b); }));
+  // Of this lane's scores in a row, if it is positive. Two chains of maxima halve the wait for them.
+  [[nodiscard]] KEEL_DEVICE float own_largest(int row) const {
+    int chains[2];
+    KEEL_UNROLLED for (int band = 0; band < kBands; ++band) {
+      const int a = bits[band][2 * row], b = bits[band][2 * row + 1];
+      chains[band % 2] = band < 2 ? max(a, b) : __vimax3_s32(chains[band % 2], a, b);
     }
+    return __int_as_float(max(chains[0], chains[1]));
   }
 
-  template <Variant kVariant>
-  KEEL_DEVICE Exponents exponents(const float (&query_scale)[2], const TileHeader& tile, const std::byte* terms,
-                                  const ScoreMask<kKeys>& mask) {
-    // The portable kernel takes the maxima before it tests the flags, where they overlap its last products.
-    constexpr bool kEarly = kVariant.family == Family::kPortable;
+  // For a tile with no key terms and no mask. Takes each row's `own_largest`.
+  KEEL_DEVICE static Exponents plain_exponents(const float (&own)[2], const Tile& tile) {
     Exponents result;
-    const bool masked = kVariant.masked && mask.matters();
-    const float unit[2] = {query_scale[0] * tile.key_scale, query_scale[1] * tile.key_scale};
-    if constexpr (kEarly) find_largest();
-
-    if (kVariant.format.precise || (tile.flags & (kKeyBiases | kKeyScales)) != 0 || masked) [[unlikely]] {
-      if (kVariant.format.precise || (tile.flags & kKeyScales) != 0 || masked) {
-        update(Terms(terms, kScaleTerm, kKeys),
-               [](float score, int, float scale) { return (score - kOrigin) * scale; });
-        update(Terms(terms, kBiasTerm, kKeys),
-               [&](float dot, int row, float bias) { return fmaf(dot, unit[row], bias); });
-        if (masked) mask.apply(bits);
-        return of_logits(tile.bias);
-      }
-      // Biases alone are cheaper in the scores' own units. One of them is zero, so the largest score stays positive.
-      const float per_unit[2] = {__fdividef(1, fmaxf(unit[0], kFlattest)), __fdividef(1, fmaxf(unit[1], kFlattest))};
-      update(Terms(terms, kBiasTerm, kKeys),
-             [&](float score, int row, float bias) { return fmaf(bias, per_unit[row], score); });
-      if constexpr (kEarly) find_largest();
-    }
-    if constexpr (!kEarly) find_largest();
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      result.slope[row] = slope_for(unit[row]);
-      result.intercept[row] = fmaf(-largest[row], result.slope[row], kLog2LargestWeight);
-      result.top[row] = fmaf(largest[row] - kOrigin, unit[row], tile.bias);
+      const float largest = __int_as_float(quad_max(__float_as_int(own[row])));
+      result.slope[row] = slope_for(tile.unit[row]);
+      result.intercept[row] = fmaf(-largest, result.slope[row], kLog2LargestWeight);
+      result.top[row] = tile.logit(largest, row);
     }
     return result;
+  }
+
+  // For keys that differ in bias alone, which is cheaper in the scores' own units. One bias is zero, so the largest
+  // score stays positive.
+  KEEL_DEVICE Exponents biased_exponents(const Tile& tile) {
+    const float per_unit[2] = {__fdividef(1, fmaxf(tile.unit[0], kFlattest)),
+                               __fdividef(1, fmaxf(tile.unit[1], kFlattest))};
+    update(Terms(tile.terms, kBiasTerm, kKeys),
+           [&](float score, int row, float bias) { return fmaf(bias, per_unit[row], score); });
+    return plain_exponents({own_largest(0), own_largest(1)}, tile);
+  }
+
+  // For any tile. `mask` applies if `masked`.
+  KEEL_DEVICE Exponents general_exponents(const Tile& tile, const ScoreMask<kKeys>& mask, bool masked) {
+    update(Terms(tile.terms, kScaleTerm, kKeys),
+           [](float score, int, float scale) { return (score - kOrigin) * scale; });
+    update(Terms(tile.terms, kBiasTerm, kKeys),
+           [&](float dot, int row, float bias) { return fmaf(dot, tile.unit[row], bias); });
+    if (masked) mask.apply(bits);
+    return of_logits(tile.header.bias);
   }
 
  private:

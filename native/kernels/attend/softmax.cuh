@@ -19,11 +19,27 @@ struct Worth {
 template <int kDim, bool kPrecise>
 class Softmax {
  public:
-  // What a tile whose rows reach `top` counts for in the sums.
-  KEEL_DEVICE Worth admit(const float (&top)[2], float value_scale, bool tidy) {
+  // Whether `make_room` must come before the `index`th tile, in which this lane's logits reach `top`.
+  [[nodiscard]] KEEL_DEVICE bool needs_room(const float (&top)[2], int index) const {
     const bool outgrown = top[0] - reference_[0] > kHeadroom || top[1] - reference_[1] > kHeadroom;
-    if (__any_sync(ptx::kWholeWarp, outgrown) || tidy) [[unlikely]]
-      rebase(top);
+    return __any_sync(ptx::kWholeWarp, outgrown | ((index & (kTidyTiles - 1)) == kTidyTiles - 1));
+  }
+
+  // Moves the reference up to the new maxima, and takes the offset out of the sums before it costs them precision.
+  KEEL_DEVICE void make_room(const float (&top)[2]) {
+    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+      const float raised = fmaxf(reference_[row], top[row]);
+      const float decay = ptx::exp2(reference_[row] - raised);
+      const float offset = 128 * quad_sum(offset_[row]) * decay;
+      KEEL_UNROLLED for (float& sum : sums_[row].x) sum = fmaf(sum, decay, -offset);
+      total_[row] *= decay;
+      offset_[row] = 0;
+      reference_[row] = raised;
+    }
+  }
+
+  // What a tile whose rows reach `top` counts for in the sums.
+  [[nodiscard]] KEEL_DEVICE Worth worth(const float (&top)[2], float value_scale) const {
     Worth worth;
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
       worth.weight[row] = ptx::exp2(top[row] - reference_[row]);
@@ -92,30 +108,15 @@ class Softmax {
  private:
   // How far a tile's maximum may pass the reference before the sums are rescaled, in log2 units.
   static constexpr float kHeadroom = 16;
+  static constexpr int kTidyTiles = 256;  // How often the offset is taken out of the sums in any case.
   // These keep the sums in float32's normal range: kLift * kDrop is 2^149.
   static constexpr float kLift = kPrecise ? 1 : 0x1p72F;
   static constexpr float kDrop = kPrecise ? 1 : 0x1p77F;
-
-  // Moves the reference up to the new maxima, and takes the offset out of the sums before it costs them precision.
-  KEEL_DEVICE void rebase(const float (&top)[2]) {
-    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      const float raised = fmaxf(reference_[row], top[row]);
-      const float decay = ptx::exp2(reference_[row] - raised);
-      const float offset = 128 * quad_sum(offset_[row]) * decay;
-      KEEL_UNROLLED for (float& sum : sums_[row].x) sum = fmaf(sum, decay, -offset);
-      total_[row] *= decay;
-      offset_[row] = 0;
-      reference_[row] = raised;
-    }
-  }
 
   Row<kDim> sums_[2] = {};
   float reference_[2] = {kLowestLogit, kLowestLogit};
   float total_[2] = {};   // This lane's part of the denominator.
   float offset_[2] = {};  // This lane's part.
 };
-
-// Whether the sums are due to have their offset taken out.
-KEEL_DEVICE bool tidy_at(int tile) { return tile % 256 == 255; }
 
 }  // namespace keel

@@ -8,9 +8,6 @@
 
 namespace keel {
 
-// Zero, though the compiler cannot tell. Adding `x * zero` to an operand makes its instruction wait for x.
-KEEL_DEVICE std::uint32_t hidden_zero(const Params& p) { return static_cast<std::uint32_t>(p.shape.dim >> 32U); }
-
 // A warp's 16 rows, from their scores to the sums that become the output.
 template <Variant kVariant>
 struct WarpRows {
@@ -29,38 +26,44 @@ struct WarpRows {
     }
   }
 
-  // Readies the softmax for a tile whose header and terms lie in `stage`. Then calls `turn(weights, worth, count)`,
-  // which is to round the weights, and then call `count()` and add their product with V in the order that suits it.
-  template <class Turn>
-  KEEL_DEVICE void attend(Scores<kKeys>& scores, const float (&query_scale)[2], const Params& p, Visit visit,
-                          const std::byte* stage, Turn turn) {
-    const TileHeader header = *reinterpret_cast<const TileHeader*>(stage + kFormat.header_offset());
-    const std::byte* terms = stage + kFormat.terms_offset();
+  // Takes in a tile. `multiply_values(weights, worth)` is to add the product of the weights and V to the softmax.
+  template <class Multiply>
+  KEEL_DEVICE void attend(Scores<kKeys>& scores, const Tile& tile, const Params& p, Visit visit,
+                          Multiply multiply_values) {
     const ScoreMask<kKeys> mask{p, mask_plane, first_row, visit.tile * kKeys, visit.mixed};
-    const Exponents exponents = scores.template exponents<kVariant>(query_scale, header, terms, mask);
-    const Worth worth = softmax.admit(exponents.top, header.value_scale, tidy_at(visit.tile));
+    const bool masked = kVariant.masked && mask.matters();
+    const float own[2] = {scores.own_largest(0), scores.own_largest(1)};
+    Exponents exponents = scores.plain_exponents(own, tile);
     const auto run = [&](auto weights) {
-      turn(weights, worth, [&] {
-        softmax.count(weights, worth);
-        if constexpr (kVariant.masked && !kFormat.precise && !decltype(weights)::kHasGains) {
-          if ((header.flags & kShortfalls) == 0) return;
-          softmax.count_unrounded({weights.shortfall(0) / -256, weights.shortfall(1) / -256}, worth);
-        }
-      });
+      const Worth worth = softmax.worth(exponents.top, tile.header.value_scale);
+      weights.round();
+      multiply_values(weights, worth);
+      softmax.count(weights, worth);
+      if constexpr (kVariant.masked && !kFormat.precise && !decltype(weights)::kHasGains) {
+        if (!tile.has(kShortfalls)) return;
+        softmax.count_unrounded({weights.shortfall(0) / -256, weights.shortfall(1) / -256}, worth);
+      }
     };
-    const bool gains = !kFormat.precise && (header.flags & kValueGains) != 0;
-    if constexpr (kVariant.family == Family::kPortable || (kVariant.masked && kDim == 64)) {
-      // A second copy of the turn would make these kernels spill, so they count gains in a pass of their own.
-      if (gains) [[unlikely]] {
-        Weights<kKeys, false, true> weights(scores, exponents, terms);
+
+    // A warp starts no product from here to its first weights, so the usual tile meets just this one branch.
+    const bool crowded = softmax.needs_room({tile.logit(own[0], 0), tile.logit(own[1], 1)}, visit.tile);
+    if (kFormat.precise | crowded | masked | tile.has(kKeyBiases | kKeyScales | kValueGains)) [[unlikely]] {
+      if (kFormat.precise || masked || tile.has(kKeyScales)) {
+        exponents = scores.general_exponents(tile, mask, masked);
+      } else if (tile.has(kKeyBiases)) {
+        exponents = scores.biased_exponents(tile);
+      }
+      if (softmax.needs_room(exponents.top, visit.tile)) softmax.make_room(exponents.top);
+      if (!kFormat.precise && tile.has(kValueGains)) {
+        Weights<kKeys, false, true> weights(scores, exponents, tile.terms);
+        if constexpr (kVariant.family == Family::kHopper && !(kVariant.masked && kDim == 64)) return run(weights);
+        // A second copy of `run` would make the other kernels spill, so they count gains in a pass of their own.
         weights.keep_apart();
         weights.round();
-        softmax.count_unrounded(weights.unrounded, worth);
+        softmax.count_unrounded(weights.unrounded, softmax.worth(exponents.top, tile.header.value_scale));
       }
-    } else if (gains) [[unlikely]] {
-      return run(Weights<kKeys, false, true>(scores, exponents, terms));
     }
-    run(Weights<kKeys, kFormat.precise, false>(scores, exponents, terms));
+    run(Weights<kKeys, kFormat.precise, false>(scores, exponents, tile.terms));
   }
 };
 

@@ -25,22 +25,21 @@ class Weights {
     KEEL_UNROLLED for (float& slope : exponents_.slope) slope = __uint_as_float(ptx::held(__float_as_uint(slope)));
   }
 
-  // Makes the weights of keys [first, end), multiples of 16. With kInOrder, keys with gains wait for those before them.
-  template <bool kInOrder = false>
-  KEEL_DEVICE void round(int first = 0, int end = kKeys) {
-    KEEL_UNROLLED for (int band = first / 8; band < end / 8; band += 2) {
-      if (kGains && kInOrder && band >= 4) {
-        KEEL_UNROLLED for (float& intercept : exponents_.intercept) intercept = fmaf(0.F, earlier_, intercept);
-      }
-      earlier_ = unrounded[1];
+  // Left alone, the compiler takes the keys in any order and works so far ahead that no product starts until nearly all
+  // are done. So each 16 keys wait for a weight from 32 keys before.
+  KEEL_DEVICE void round() {
+    float last[kKeys / 16][2];
+    KEEL_UNROLLED for (int band = 0; band < kKeys / 8; band += 2) {
       const float2 low = kGains ? excess_.pair(band) : float2{};
       const float2 high = kGains ? excess_.pair(band + 1) : float2{};
       KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+        float& intercept = exponents_.intercept[row];
+        if (band >= 4) intercept = fmaf(0.F, last[band / 2 - 2][row], intercept);
         float w[4];
         KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
-          w[i] = ptx::exp2(
-              fmaf(scores_.at(band + i / 2, 2 * row + i % 2), exponents_.slope[row], exponents_.intercept[row]));
+          w[i] = ptx::exp2(fmaf(scores_.at(band + i / 2, 2 * row + i % 2), exponents_.slope[row], intercept));
         }
+        last[band / 2][row] = w[3];
         float& sum = unrounded[row];
         if constexpr (kGains) sum = fmaf(w[0], low.x, fmaf(w[1], low.y, fmaf(w[2], high.x, fmaf(w[3], high.y, sum))));
         if constexpr (kPrecise) {
@@ -70,7 +69,6 @@ class Weights {
   const Scores<kKeys>& scores_;
   Exponents exponents_;
   Terms excess_;
-  float earlier_ = 0;
 };
 
 }  // namespace keel

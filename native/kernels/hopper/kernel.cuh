@@ -1,5 +1,5 @@
 // Attention with wgmma and the copy engine, for sm_90a. Three warpgroups take 64 rows each, and while one runs its
-// softmax the others use the tensor cores. The producer is one thread of the first: a warpgroup of its own would leave
+// softmax the others use the tensor cores. The warps take turns as the producer: a warpgroup of its own would leave
 // the others 160 registers, and they need 168.
 #pragma once
 
@@ -22,12 +22,7 @@ class Block {
   static constexpr int kFactorsOffset = kScalesOffset + 4 * kVariant.block_rows();
   static constexpr int kSeedOffset = kVariant.ring_offset() - Variant::kSeedBytes;
 
-  static constexpr int kGroups = kVariant.warps / 4;
-  // Named barriers, one for each warpgroup.
-  static constexpr int kQueriesReady = 1;
-  static constexpr int kExponentialsFree = kQueriesReady + kGroups;
-  // A warpgroup passes the exponential unit on this many keys into a tile, so that the next one is ready in time.
-  static constexpr int kHandover = kDim == 64 ? 80 : 64;
+  static constexpr int kQueriesReady = 1;  // The first of the named barriers, one for each warpgroup.
 
  public:
   KEEL_DEVICE static void run(const Params& p) {
@@ -42,38 +37,40 @@ class Block {
 
     Walk<kVariant.masked> walk(p, work);
     const std::byte* tiles = Format(kVariant.format).tile(p, work.slot, 0);
-    const int group = uniform_warp_index() / 4;
-    const bool produces = uniform_warp_index() == 0;
+    const int warp = uniform_warp_index();
     Turn<kVariant.stages> turn;
     Visit visit = walk.next();
-    if (produces) ptx::await_previous_launch();
-    if (produces && visit) ring.fill(turn, tiles, visit.tile);
+    Visit next = walk.next();
+    if (warp == 0) {
+      ptx::await_previous_launch();
+      if (visit) ring.fill(turn, tiles, visit.tile);
+      if (next) ring.fill(turn.next(), tiles, next.tile);
+    }
     Rows rows(p, work);
-    share_queries(p, work, shared, group);
+    share_queries(p, work, shared, warp / 4);
     const std::uint32_t base = ptx::shared_address(shared);
-    if (group == kGroups - 1) ptx::named_arrive(kExponentialsFree, 256);
 
+    bool arrived = false;
     while (visit) {
-      ring.acquire(turn);
+      if (!arrived) ring.acquire(turn);
       Scores<kKeys> scores;
-      start_keys(scores, base + kSeedOffset, base + group * 64 * kDim, ring.address(turn));
-      const Visit next = walk.next();
-      if (produces && next) ring.fill(turn.next(), tiles, next.tile);
+      start_keys(scores, base + kSeedOffset, base + warp / 4 * 64 * kDim, ring.address(turn));
+      const Visit later = walk.next();
+      if (later && ring.fills(warp, later.tile)) ring.fill(turn.next().next(), tiles, later.tile);
+      const float2 scale = own_scales(shared);
+      const Tile tile(kVariant.format, ring.pointer(turn), {scale.x, scale.y});
       ptx::wgmma_wait<0>();
       ptx::pin(scores.bits);
-      const float2 scale = own_scales(shared);
-      rows.attend(scores, {scale.x, scale.y}, p, visit, ring.pointer(turn),
-                  [&](auto& weights, const Worth& worth, auto count) {
-                    round_in_turn(weights, group, hidden_zero(p));
-                    count();
-                    multiply_values(rows.softmax, weights.codes, worth, ring.address(turn) + kValuesOffset);
-                  });
+      rows.attend(scores, tile, p, visit, [&](auto& weights, const Worth& worth) {
+        arrived = ring.arrived(turn.next());
+        multiply_values(rows.softmax, weights.codes, worth, ring.address(turn) + kValuesOffset);
+      });
       ring.release(turn);
       turn = turn.next();
       visit = next;
+      next = later;
     }
     rows.softmax.finish(p, Work(p, p.first_block + ptx::block_index_again()), factors(shared) + kDim);
-    if (group == 0) ptx::named_sync(kExponentialsFree, 256);
   }
 
  private:
@@ -83,19 +80,6 @@ class Block {
     const float seed = threadIdx.x < 32 ? 768 : 1024;
     reinterpret_cast<std::uint32_t*>(shared + kSeedOffset)[threadIdx.x] = ptx::pack_bfloat16(seed, seed);
     ptx::fence_async_proxy();
-  }
-
-  // The warpgroups take the exponential unit in turn, which keeps them out of step with each other. The handover waits
-  // for a weight, or the compiler would move it to the start.
-  template <class Weights>
-  KEEL_DEVICE static void round_in_turn(Weights& weights, int group, std::uint32_t zero) {
-    constexpr bool kHoldBack = kDim == 64;  // With registers to spare, the compiler works so far ahead that it spills.
-    if (kHoldBack && Weights::kHasGains) weights.keep_apart();
-    ptx::named_sync(kExponentialsFree + group, 256);
-    weights.template round<kHoldBack>(0, kHandover);
-    const std::uint32_t last = weights.codes[(kHandover - 16) / 32][(kHandover - 16) / 8 % 4];
-    ptx::named_arrive(kExponentialsFree + (group + 1) % kGroups + static_cast<int>(last * zero), 256);
-    weights.template round<kHoldBack>(kHandover, kKeys);
   }
 
   KEEL_DEVICE static float2& own_scales(std::byte* shared) {
@@ -127,36 +111,35 @@ class Block {
     ptx::named_sync(kQueriesReady + group, 128);
   }
 
+  // The `step`th 32 bytes of each row of a matrix.
+  template <int kRowBytes>
+  KEEL_DEVICE static std::uint64_t operand(std::uint32_t address, int step) {
+    return ptx::matrix_descriptor(address, 256 * step, 8 * kRowBytes, 128);
+  }
+
   KEEL_DEVICE static void start_keys(Scores<kKeys>& scores, std::uint32_t seeds, std::uint32_t queries,
                                      std::uint32_t keys) {
     ptx::wgmma_begin();
-    ptx::wgmma_bf16(scores.bits, ptx::matrix_descriptor(seeds, 0, 0), ptx::matrix_descriptor(seeds + 128, 0, 0));
+    ptx::wgmma_bf16(scores.bits, ptx::matrix_descriptor(seeds, 0, 0, 0), ptx::matrix_descriptor(seeds, 128, 0, 0));
     KEEL_UNROLLED for (int step = 0; step < kDim / 32; ++step) {
-      ptx::wgmma_s8(scores.bits, ptx::matrix_descriptor(queries, 8 * kDim) + 16 * step,
-                    ptx::matrix_descriptor(keys, 8 * kDim) + 16 * step);
+      ptx::wgmma_s8(scores.bits, operand<kDim>(queries, step), operand<kDim>(keys, step));
     }
     ptx::wgmma_commit();
   }
 
-  // 64 channels at a time, so that the first half is added while the second is multiplied.
   KEEL_DEVICE static void multiply_values(Softmax<kDim, false>& softmax, std::uint32_t (&weights)[kKeys / 32][4],
                                           const Worth& worth, std::uint32_t values) {
-    constexpr int kHalves = kDim / 64;
-    int products[kHalves][8][4];
+    int products[kDim / 8][4];
     ptx::pin(weights);
     ptx::wgmma_begin();
-    KEEL_UNROLLED for (int half = 0; half < kHalves; ++half) {
-      const std::uint64_t v = ptx::matrix_descriptor(values + half * 64 * kKeys, 8 * kKeys);
-      ptx::wgmma_u8(products[half], weights[0], v);
-      KEEL_UNROLLED for (int step = 1; step < kKeys / 32; ++step)
-          ptx::wgmma_u8_add(products[half], weights[step], v + 16 * step);
-      ptx::wgmma_commit();
+    ptx::wgmma_u8<false>(products, weights[0], operand<kKeys>(values, 0));
+    KEEL_UNROLLED for (int step = 1; step < kKeys / 32; ++step) {
+      ptx::wgmma_u8<true>(products, weights[step], operand<kKeys>(values, step));
     }
-    KEEL_UNROLLED for (int half = 0; half < kHalves; ++half) {
-      half + 1 < kHalves ? ptx::wgmma_wait<1>() : ptx::wgmma_wait<0>();
-      ptx::pin(products[half]);
-      KEEL_UNROLLED for (int band = 0; band < 8; ++band) softmax.add(half * 8 + band, products[half][band], worth);
-    }
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(products);
+    KEEL_UNROLLED for (int band = 0; band < kDim / 8; ++band) softmax.add(band, products[band], worth);
   }
 };
 

@@ -35,26 +35,25 @@ class Block {
     Rows rows(p, work);
     Walk<kVariant.masked> walk(p, work);
     const std::byte* tiles = Format(kVariant.format).tile(p, work.slot, 0);
-    const bool loads = !kVariant.bulk || uniform_warp_index() == 0;
+    const int warp = uniform_warp_index();
     Turn<kVariant.stages> turn;
     Visit visit = walk.next();
-    if (loads && visit) ring.fill(turn, tiles, visit.tile);
+    if (visit && ring.fills(warp, 0)) ring.fill(turn, tiles, visit.tile);
     const std::uint32_t own_key_row = own_row<kDim>();
     const std::uint32_t own_value_row = kValueRowBytes == kDim ? own_key_row : own_row<kValueRowBytes>();
 
+    bool arrived = false;
     while (visit) {
       const Visit next = walk.next();
-      ring.acquire(turn);
+      if (!arrived) ring.acquire(turn);
       Scores<kKeys> scores;
       multiply_keys(scores, queries, ring.address(turn) + own_key_row);
-      if (loads && next) ring.fill(turn.next(), tiles, next.tile);
-      rows.attend(scores, queries.scale, p, visit, ring.pointer(turn),
-                  [&](auto& weights, const Worth& worth, auto count) {
-                    weights.round();
-                    multiply_values(rows.softmax, weights, worth, ring.address(turn) + own_value_row + kValuesOffset,
-                                    hidden_zero(p));
-                    count();
-                  });
+      if (ring.fills(warp, visit.tile) && next) ring.fill(turn.next(), tiles, next.tile);
+      const Tile tile(kVariant.format, ring.pointer(turn), queries.scale);
+      rows.attend(scores, tile, p, visit, [&](const auto& weights, const Worth& worth) {
+        multiply_values(rows.softmax, weights, worth, ring.address(turn) + own_value_row + kValuesOffset, p);
+        arrived = ring.arrived(turn.next());
+      });
       ring.release(turn);
       turn = turn.next();
       visit = next;
@@ -77,7 +76,8 @@ class Block {
   // The row that this lane names to ldmatrix, of two bands by 32 bytes.
   template <int kRowBytes>
   KEEL_DEVICE static std::uint32_t own_row() {
-    return ptx::held(lane_index() / 16 * 8 * kRowBytes + lane_index() % 16 * 16);
+    const std::uint32_t offset = lane_index() / 16 * 8 * kRowBytes + lane_index() % 16 * 16;
+    return kDim < 256 ? ptx::held(offset) : offset;  // The widest rows leave no register to hold it.
   }
 
   template <int kRowBytes>
@@ -101,12 +101,12 @@ class Block {
 
   template <class Weights>
   KEEL_DEVICE static void multiply_values(Softmax<kDim, kPrecise>& softmax, const Weights& weights, const Worth& worth,
-                                          std::uint32_t values, std::uint32_t zero) {
+                                          std::uint32_t values, const Params& p) {
     using Product = std::conditional_t<kPrecise, std::uint32_t[2], int[4]>;
     KEEL_UNROLLED for (int first = 0; first < kDim / 8; first += kValueBands) {
       // Never taken. With the widest rows the compiler would start every band at once and spill; a branch holds it
       // back.
-      if (kDim == 256 && first > 0 && zero == static_cast<std::uint32_t>(first)) return;
+      if (kDim == 256 && first > 0 && p.shape.dim >> 32U == first) return;
       Product products[kValueBands] = {};
       KEEL_UNROLLED for (int step = 0; step < weights.kSteps; ++step) {
         KEEL_UNROLLED for (int band = 0; band < kValueBands; band += 2) {

@@ -17,26 +17,38 @@ KEEL_DEVICE void barrier_arrive(std::uint32_t barrier) {
   asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(barrier) : "memory");
 }
 
-// Whether the phase of this parity has completed. From sm_90 on, the thread may sleep a little for it.
+// Whether the phase of this parity has completed. Never waits.
 KEEL_DEVICE bool barrier_passed(std::uint32_t barrier, std::uint32_t parity) {
   std::uint32_t passed;
-  asm volatile(
-#if __CUDA_ARCH__ >= 900
-      "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-#else
-      "{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-#endif
-      : "=r"(passed)
-      : "r"(barrier), "r"(parity)
-      : "memory");
+  asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
   return passed != 0;
 }
 
-KEEL_DEVICE void copy_16_bytes(std::uint32_t destination, const void* source) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source) : "memory");
+// The same, but from sm_90 on the thread may sleep a little for it.
+KEEL_DEVICE bool barrier_passed_soon(std::uint32_t barrier, std::uint32_t parity) {
+#if __CUDA_ARCH__ >= 900
+  std::uint32_t passed;
+  asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+               : "=r"(passed)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return passed != 0;
+#else
+  return barrier_passed(barrier, parity);
+#endif
 }
 
-// Arrives once this thread's earlier `copy_16_bytes` have landed.
+KEEL_DEVICE void copy_16_bytes_if(bool wanted, std::uint32_t destination, const void* source) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(destination),
+      "l"(source), "r"(int{wanted})
+      : "memory");
+}
+
+// Arrives once this thread's earlier `copy_16_bytes_if` have landed.
 KEEL_DEVICE void barrier_arrive_after_copies(std::uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }

@@ -18,10 +18,15 @@
 
 namespace keel::ptx {
 
-// Names an operand made of core matrices: those of a band lie `step_bytes` apart, and the bands `band_bytes`.
-KEEL_DEVICE std::uint64_t matrix_descriptor(std::uint32_t address, std::uint32_t band_bytes,
-                                            std::uint32_t step_bytes = 128) {
-  return std::uint64_t{band_bytes >> 4U} << 32U | ((address >> 4U) + (step_bytes >> 4U << 16U));
+// Names an operand made of core matrices, at `address + offset`: those of a band lie `step_bytes` apart, and the bands
+// `band_bytes`. A constant offset costs one 32-bit addition.
+KEEL_DEVICE std::uint64_t matrix_descriptor(std::uint32_t address, std::uint32_t offset, std::uint32_t band_bytes,
+                                            std::uint32_t step_bytes) {
+  std::uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"((address >> 4U) + (offset >> 4U) + (step_bytes >> 4U << 16U)), "r"(band_bytes >> 4U));
+  return descriptor;
 }
 
 KEEL_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -54,18 +59,24 @@ KEEL_DEVICE void wgmma_s8(int (&d)[16][4], std::uint64_t a, std::uint64_t b) {
                : "l"(a), "l"(b));
 }
 
-// d[64 x 64] = a[64 x 32] b[32 x 64], unsigned bytes, with a in registers.
-KEEL_DEVICE void wgmma_u8(int (&d)[8][4], const std::uint32_t (&a)[4], std::uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8 {" KEEL_FIRST_32 "}, {%32,%33,%34,%35}, %36, 0;"
-               : KEEL_8_BANDS("=r", d, 0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
-}
+#define KEEL_WGMMA_U8_64(use, add)                                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8 {" KEEL_FIRST_32 "}, {%32,%33,%34,%35}, %36, " #add \
+               ";"                                                                                                   \
+               : KEEL_8_BANDS(use, d, 0)                                                                             \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define KEEL_WGMMA_U8_128(use, add)                                                                                   \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.u8.u8 {" KEEL_FIRST_64 "}, {%64,%65,%66,%67}, %68, " #add \
+               ";"                                                                                                    \
+               : KEEL_8_BANDS(use, d, 0), KEEL_8_BANDS(use, d, 8)                                                     \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-// d[64 x 64] += a[64 x 32] b[32 x 64], unsigned bytes, with a in registers.
-KEEL_DEVICE void wgmma_u8_add(int (&d)[8][4], const std::uint32_t (&a)[4], std::uint64_t b) {
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.s32.u8.u8 {" KEEL_FIRST_32 "}, {%32,%33,%34,%35}, %36, 1;"
-               : KEEL_8_BANDS("+r", d, 0)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+// d[64 x 8 kBands] = a[64 x 32] b[32 x 8 kBands], plus d with kAdd. Unsigned bytes, with a in registers.
+template <bool kAdd, int kBands>
+KEEL_DEVICE void wgmma_u8(int (&d)[kBands][4], const std::uint32_t (&a)[4], std::uint64_t b) {
+  if constexpr (kBands == 8 && !kAdd) KEEL_WGMMA_U8_64("=r", 0);
+  if constexpr (kBands == 8 && kAdd) KEEL_WGMMA_U8_64("+r", 1);
+  if constexpr (kBands == 16 && !kAdd) KEEL_WGMMA_U8_128("=r", 0);
+  if constexpr (kBands == 16 && kAdd) KEEL_WGMMA_U8_128("+r", 1);
 }
 
 // Named barriers among `threads` threads. Barrier 0 is __syncthreads'.
