@@ -29,9 +29,9 @@ enum TileFlag : std::uint8_t {
   kKeyScales = 2,   // Each key has its own scale.
   kValueGains = 4,  // Each value was enlarged by its own gain, and its bias lowered to match.
 
-  // Biases that differ gently are folded into V. In place of the excess gains, a byte for each key says by how many
-  // 256ths its weight falls short.
-  kShortfalls = 8,
+  // Biases that differ gently are folded into V, offset and all. In place of the excess gains, a byte for each key
+  // gives the share of its weight that counts, in 128ths.
+  kShares = 8,
 };
 
 struct alignas(16) TileHeader {
@@ -47,9 +47,9 @@ enum KeyTerm : std::uint8_t { kScaleTerm, kBiasTerm, kExcessGainTerm, kKeyTerms 
 // Where a key lies in such an array on the GPU: of every 32, each lane's 8 are adjacent.
 KEEL_SHARED constexpr int term_index(int key) { return key / 32 * 32 + key % 8 / 2 * 8 + key % 32 / 8 * 2 + key % 2; }
 
-// Where its shortfall lies in that array, in bytes: each lane's 8 in the order of its weights.
-KEEL_SHARED constexpr int shortfall_offset(int key) {
-  return term_index(key) / 8 * 16 + key % 32 / 16 * 4 + key % 2 * 2 + key % 16 / 8;
+// Where its share lies in that array, in bytes: each lane's are adjacent, in the order of its weights.
+KEEL_SHARED constexpr int share_offset(int key, int keys) {
+  return key % 8 / 2 * (keys / 4) + key / 16 * 4 + key % 2 * 2 + key % 16 / 8;
 }
 
 // A tile is K, then V transposed, then its header, then its key terms.
@@ -62,6 +62,7 @@ struct Format {
   bool precise;  // V is float16, not 8-bit.
 
   static constexpr int kHeaderBytes = 128;
+  static constexpr int kFullShareBytes = 32;  // The header ends with one lane's shares for a tile that has none.
 
   [[nodiscard]] KEEL_SHARED constexpr int value_bytes() const { return precise ? 2 : 1; }
   // As many keys as fit 32 KiB, up to 128: three tiles then fit a GeForce card's shared memory.

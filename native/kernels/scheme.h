@@ -16,6 +16,7 @@ constexpr float kLowestLogit = -3e38F;  // The maximum of a row that has seen no
 
 constexpr float kLargestCode = 127;                   // Of Q, K and V.
 constexpr float kLog2LargestWeight = 7.99435343686F;  // A row's largest weight in each tile is 255.
+constexpr float kFullShare = 128;                     // Also what is added to the codes of V.
 constexpr float kLargestGain = 32768;
 
 // Q and K are cut to 11 bits as they are rotated, which shrinks each by 2^-12 / ln 2 on average. This undoes both. It
@@ -53,7 +54,10 @@ KEEL_SHARED float scale_share(float peak, float largest) { return peak * factor_
 KEEL_SHARED bool gentle(float lowest_bias, float highest_bias) {
   return lowest_bias < highest_bias && highest_bias - lowest_bias <= 1;
 }
-KEEL_SHARED float shortfall_for(float relative_bias) { return rintf(256 * (1 - exp2f(relative_bias))); }
+KEEL_SHARED float share_for(float relative_bias) { return rintf(kFullShare * exp2f(relative_bias)) / kFullShare; }
+
+// V's largest code. Times the shares from a half to 1, 126 rounds up as often as down, and 127 always down.
+KEEL_SHARED float value_code(bool shares) { return shares ? 126 : kLargestCode; }
 
 // Statistics come from a sample. Any values give exact attention, so only the rounding error depends on them.
 KEEL_SHARED constexpr int sample_size(int padded_dim) { return padded_dim > 128 ? 128 : 256; }

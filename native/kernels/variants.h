@@ -52,6 +52,7 @@ inline constexpr auto kVariants = std::to_array<NamedVariant>({
     {"portable_64_precise",     "portable_64",  {Family::kPortable, { 64, true},  true,   8,   3,     false}},
     {"portable_128_tma",        "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     true}},
     {"portable_128",            "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     false}},
+    {"portable_128_masked_tma", "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     true}},
     {"portable_128_masked",     "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     false}},
     {"portable_128_precise",    "portable_128", {Family::kPortable, {128, true},  true,   8,   3,     false}},
     {"portable_256_masked",     "portable_256", {Family::kPortable, {256, false}, true,   8,   3,     false}},

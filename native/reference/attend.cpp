@@ -71,8 +71,8 @@ class Query {
     for (int key = 0; key < p_.tile_keys; ++key) {
       const float exact = std::exp2(logits[key] - top + kLog2LargestWeight);
       const float weight = p_.precise ? as_float16(exact) : rounded(exact);
-      sum += weight + ((tile.header.flags & kShortfalls) != 0 ? weight : exact) *
-                          tile.terms[kExcessGainTerm * p_.tile_keys + key];
+      sum += weight +
+             ((tile.header.flags & kShares) != 0 ? weight : exact) * tile.terms[kExcessGainTerm * p_.tile_keys + key];
       if (weight == 0) continue;
       const float* value = tile.values.data() + std::ptrdiff_t{key} * dim;
       for (int c = 0; c < dim; ++c) products[c] += weight * value[c];

@@ -95,9 +95,9 @@ class TilePacker {
     kept_.assign(biases_.size(), 1);
     const auto [lowest, top] = std::ranges::minmax(biases_);
     if (format_.precise || !std::ranges::all_of(biases_, is_finite) || !gentle(lowest, top)) return;
-    header_.flags |= kShortfalls;
+    header_.flags |= kShares;
     for (int key = 0; key < p_.tile_keys; ++key) {
-      kept_[key] = 1 - shortfall_for(biases_[key] - top) / 256;
+      kept_[key] = share_for(biases_[key] - top);
       biases_[key] = top;
     }
   }
@@ -106,9 +106,9 @@ class TilePacker {
     const Spread spread = survey(p_.v, [&](std::span<float> row) {
       for (int c = 0; c < format_.dim; ++c) row[c] *= statistic(kValueFactor, c);
     });
-    const float code = format_.precise ? 1 : kLargestCode;
     const bool uneven = !format_.precise && spread.uneven_values();
-    if (uneven) header_.flags = (header_.flags | kValueGains) & ~std::uint32_t{kShortfalls};
+    if (uneven) header_.flags = (header_.flags | kValueGains) & ~std::uint32_t{kShares};
+    const float code = format_.precise ? 1 : value_code((header_.flags & kShares) != 0);
     header_.value_scale = spread.largest / code;
     for (int key = 0; key < p_.tile_keys; ++key) {
       const float gain = uneven ? spread.gain(peaks_[key]) : 1;

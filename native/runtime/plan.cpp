@@ -139,33 +139,39 @@ void Plan::attend(const Params& p, const Launcher& launch) const {
   launch({kernel_->image, kernel_->name, shape}, p);
 }
 
-// Blocks that do not fill a wave go first, so that the other slots are packed on the multiprocessors they leave idle.
-void Plan::pack_and_attend(const Params& p, const Launcher& launch) const {
+Plan::Lead Plan::lead(std::int64_t group_slots) const {
   const std::int64_t wave = schedule_.wave_blocks;
-  Params lead = p;
-  lead.blocks = static_cast<std::uint32_t>(p.blocks % wave);
-  lead.slots = static_cast<std::uint32_t>(ceil_div<std::int64_t>(lead.blocks, blocks_per_slot()));
-  const bool equal_blocks = !p.causal && p.mask_form != MaskForm::kPerScore;
-  const bool room = lead.blocks > 0 && 4 * std::int64_t{lead.blocks} <= 3 * wave;
-  if (!overlaps() || !equal_blocks || !room || std::int64_t{p.slots - lead.slots} * p.tiles < 2 * wave) {
+  const std::int64_t blocks = std::min(group_slots * blocks_per_slot(), schedule_.step_blocks) % wave;
+  const std::int64_t slots = ceil_div(blocks, blocks_per_slot());
+  const bool equal_blocks = !params_.causal && params_.mask_form != MaskForm::kPerScore;
+  const bool pays = 4 * blocks <= 3 * wave && (group_slots - slots) * tiles() >= 2 * wave;
+  return overlaps() && equal_blocks && pays ? Lead{blocks, slots} : Lead{};
+}
+
+void Plan::pack_and_attend(const Params& p, const Launcher& launch) const {
+  const Lead ahead = lead(p.slots);
+  if (ahead.blocks == 0) {
     pack(p, launch);
     attend(p, launch);
     return;
   }
-  pack(lead, launch);
-  attend(lead, launch);
+  Params first = p;
+  first.blocks = static_cast<std::uint32_t>(ahead.blocks);
+  first.slots = static_cast<std::uint32_t>(ahead.slots);
+  pack(first, launch);
+  attend(first, launch);
 
   Params others = p;
   others.beside_attention = true;
-  others.first_slot += lead.slots;
-  others.slots -= lead.slots;
-  others.statistics = format_of(p).statistics(p, lead.slots);
-  others.packed = format_of(p).tile(p, lead.slots, 0);
+  others.first_slot += first.slots;
+  others.slots -= first.slots;
+  others.statistics = format_of(p).statistics(p, first.slots);
+  others.packed = format_of(p).tile(p, first.slots, 0);
   pack(others, launch);
 
   Params rest = p;
-  rest.first_block = lead.blocks;
-  rest.blocks -= lead.blocks;
+  rest.first_block = first.blocks;
+  rest.blocks -= first.blocks;
   attend(rest, launch);
 }
 

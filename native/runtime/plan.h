@@ -54,6 +54,14 @@ class Plan {
   [[nodiscard]] std::int64_t blocks_per_slot() const;
   [[nodiscard]] std::int64_t steps() const;
 
+  // The blocks of a step that do not fill a wave, and the slots that they read. They go first, so that the group's
+  // other slots are packed on the multiprocessors that they leave idle. None, where that would not pay.
+  struct Lead {
+    std::int64_t blocks = 0;
+    std::int64_t slots = 0;
+  };
+  [[nodiscard]] Lead lead(std::int64_t group_slots) const;
+
   using Launcher = std::function<void(const Launch&, const Params&)>;
   // Hands the launches of steps [first, end) to `launch`, in order.
   void launches(const Call& call, std::int64_t first, std::int64_t end, const Launcher& launch) const;

@@ -14,15 +14,16 @@ using Weights = SpeedModel::Weights;
 // A sink takes all the resolution of its own tile, which matters when that is a large share of the keys.
 constexpr std::int64_t kFewestKeys = 1024;
 constexpr std::int64_t kPyTorchBlockRows = 128;
-constexpr double kMaskPenalty = 1.4;  // What a mask costs PyTorch's kernels beyond what it costs Keel's.
+constexpr std::int64_t kPackToAttendTime = 4;  // For one tile on one multiprocessor.
+constexpr double kMaskPenalty = 1.4;           // What a mask costs PyTorch's kernels beyond what it costs Keel's.
 constexpr double kSlowPenalty = 4;
 
-// Fitted to the timings of `bench --tune` on an H100 SXM with torch 2.11.
+// Fitted to 325 shapes, with 8 to 40 heads and 16 to 32,768 rows, on an H100 SXM with torch 2.11.
 // clang-format off
 constexpr std::array<Weights, 3> kH100 = {{
-    {{16, 8, 1.66e-4, 5.43, 6.47e-3}, {5.85, 0.96, 8.28e-3, 0, 8.1e-7}},
-    {{30, 8, 3.35e-4, 8.93, 7.85e-3}, {4.69, 1.22, 1.08e-2, 1.14e-3, 1.28e-5}},
-    {{43, 8, 7.84e-4, 11.5, 2.65e-2}, {6.24, 3.95, 1.97e-2, 2.07e-3, 2.29e-5}},
+    {{10.3, 3.97, 1.56e-4, 4.52, 6.15e-3}, {4.98, 1.08, 8.11e-3, 1.51e-4, 7.76e-6}},
+    {{0.97, 15.6, 2.98e-4, 7.05, 7.41e-3}, {4.72, 1.36, 1.09e-2, 1.08e-3, 1.05e-5}},
+    {{24.5, 19.1, 6.89e-4, 8.15, 2.79e-2}, {4.00, 4.01, 2.01e-2, 1.93e-3, 0}},
 }};
 // clang-format on
 
@@ -38,19 +39,27 @@ Weights reasoned(const DeviceInfo& card, const Machine& machine, int dim) {
 
 std::size_t size_class(const Plan& plan) { return plan.kernel().variant.format.dim / 128; }
 
-// The call; each group; each key quantised; each wave; each key that a wave attends with 128 rows.
+// The call; each group; each key quantised while no attention runs; each wave; each key that a wave attends with 128
+// rows.
 Terms int8_terms(const Plan& plan, const Shape& shape, const Machine& machine) {
   const Variant& variant = plan.kernel().variant;
   const Schedule& schedule = plan.schedule();
-  const auto waves_for = [&](std::int64_t slots) {
-    return ceil_div(slots * plan.blocks_per_slot(), machine.multiprocessors);
-  };
-  const std::int64_t waves = shape.slots() / schedule.group_slots * waves_for(schedule.group_slots) +
-                             waves_for(shape.slots() % schedule.group_slots);
   const std::int64_t keys = ceil_div(plan.tiles(), schedule.splits) * variant.format.keys();
-  return {1, static_cast<double>(ceil_div(shape.slots(), schedule.group_slots)),
-          static_cast<double>(shape.slots() * shape.keys), static_cast<double>(waves),
-          static_cast<double>(waves) * static_cast<double>(keys) * variant.block_rows() / kPyTorchBlockRows};
+  const auto over_groups = [&](auto count) {
+    const std::int64_t whole_groups = shape.slots() / schedule.group_slots;
+    return static_cast<double>(whole_groups * count(schedule.group_slots) +
+                               count(shape.slots() % schedule.group_slots));
+  };
+  const double waves = over_groups(
+      [&](std::int64_t slots) { return ceil_div(slots * plan.blocks_per_slot(), machine.multiprocessors); });
+  const double quantised = over_groups([&](std::int64_t slots) {
+    const Plan::Lead lead = plan.lead(slots);
+    const std::int64_t hidden =
+        lead.blocks == 0 ? 0 : (machine.multiprocessors - lead.blocks) * keys / kPackToAttendTime;
+    return std::max(slots * shape.keys - hidden, lead.slots * shape.keys);
+  });
+  return {1, static_cast<double>(ceil_div(shape.slots(), schedule.group_slots)), quantised, waves,
+          waves * static_cast<double>(keys) * variant.block_rows() / kPyTorchBlockRows};
 }
 
 // The call; each wave; each key that a wave attends; the same with no idle multiprocessors; each key read.

@@ -22,16 +22,14 @@ struct ScoreMask {
 
   [[nodiscard]] KEEL_DEVICE bool matters() const { return mixed || (p.causal && first_key + kKeys > first_row); }
 
-  KEEL_DEVICE void apply(Logits& logits) const {
-    // Runs of booleans are read in aligned pieces, which reach up to 15 entries to either side.
-    const bool in_runs = p.mask.dtype == DType::kBool && p.mask.column_stride == 1 && first_key > 0 &&
-                         first_key + kKeys + 16 <= p.shape.keys;
-    if (mixed && !in_runs) {
-      add_entries(logits);
-    } else {
-      hide(logits);
-    }
+  // Runs of booleans are read in aligned pieces, which reach up to 15 entries to either side.
+  [[nodiscard]] KEEL_DEVICE bool only_hides() const {
+    return !mixed || (p.mask.dtype == DType::kBool && p.mask.column_stride == 1 && first_key > 0 &&
+                      first_key + kKeys + 16 <= p.shape.keys);
   }
+
+  // Takes scores in any units if it `only_hides`.
+  KEEL_DEVICE void apply(Logits& logits) const { only_hides() ? hide(logits) : add_entries(logits); }
 
  private:
   // Opaque, or the compiler would work it out ahead of the main loop and hold a register for it.
@@ -64,6 +62,7 @@ struct ScoreMask {
       if (!mixed) continue;
       const std::byte* entry = plane + query(row) * p.mask.row_stride + key;
       ptx::prefetch_to_l1(entry + (query(1) - query(row)) * p.mask.row_stride);
+      ptx::prefetch_to_l1(entry + min(kKeys + 31, static_cast<int>(p.shape.keys) - 1 - key));  // For the next tile.
       const auto skipped = static_cast<std::uint32_t>(reinterpret_cast<std::uint64_t>(entry) % 16);
       const auto* runs = reinterpret_cast<const uint4*>(entry - skipped);
       words[1] &= __funnelshift_r(bits_of(runs) | bits_of(runs + 1) << 16U, bits_of(runs + 2), skipped);

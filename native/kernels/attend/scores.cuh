@@ -30,6 +30,11 @@ struct Tile {
         unit{query_scale[0] * header.key_scale, query_scale[1] * header.key_scale} {}
 
   [[nodiscard]] KEEL_DEVICE bool has(std::uint32_t flags) const { return (header.flags & flags) != 0; }
+  // The shares of this lane's keys.
+  [[nodiscard]] KEEL_DEVICE const uint4* shares(int keys) const {
+    const int offset = has(kShares) ? kExcessGainTerm * keys * 2 + quad_lane() * (keys / 4) : -Format::kFullShareBytes;
+    return reinterpret_cast<const uint4*>(terms + offset);
+  }
   [[nodiscard]] KEEL_DEVICE float logit(float score, int row) const {
     return fmaf(score - kOrigin, unit[row], header.bias);
   }
@@ -47,9 +52,6 @@ class Terms {
     const std::uint32_t words[4] = {run.x, run.y, run.z, run.w};
     return {ptx::widen_float16(words[band % 4]), ptx::widen_float16(words[band % 4] >> 16U)};
   }
-
-  // In a tile with shortfalls, the bytes of this lane's 8 keys in a part of 32.
-  [[nodiscard]] KEEL_DEVICE uint2 bytes(int part) const { return *reinterpret_cast<const uint2*>(runs_ + part * 4); }
 
  private:
   const uint4* runs_;
@@ -96,24 +98,31 @@ struct Scores {
     return result;
   }
 
-  // For keys that differ in bias alone, which is cheaper in the scores' own units. One bias is zero, so the largest
-  // score stays positive.
-  KEEL_DEVICE Exponents biased_exponents(const Tile& tile) {
-    const float per_unit[2] = {__fdividef(1, fmaxf(tile.unit[0], kFlattest)),
-                               __fdividef(1, fmaxf(tile.unit[1], kFlattest))};
-    update(Terms(tile.terms, kBiasTerm, kKeys),
-           [&](float score, int row, float bias) { return fmaf(bias, per_unit[row], score); });
-    return plain_exponents({own_largest(0), own_largest(1)}, tile);
-  }
-
-  // For any tile. `mask` applies if `masked`.
-  KEEL_DEVICE Exponents general_exponents(const Tile& tile, const ScoreMask<kKeys>& mask, bool masked) {
-    update(Terms(tile.terms, kScaleTerm, kKeys),
-           [](float score, int, float scale) { return (score - kOrigin) * scale; });
-    update(Terms(tile.terms, kBiasTerm, kKeys),
-           [&](float dot, int row, float bias) { return fmaf(dot, tile.unit[row], bias); });
+  // For a tile with key terms or a mask, which applies if `masked`. With `scaled`, each key has its own scale.
+  KEEL_DEVICE Exponents exponents(const Tile& tile, const ScoreMask<kKeys>& mask, bool masked, bool scaled) {
+    const bool as_logits = scaled || (masked && (tile.has(kKeyBiases) || !mask.only_hides()));
+    if (as_logits) {
+      update(Terms(tile.terms, kScaleTerm, kKeys),
+             [](float score, int, float scale) { return (score - kOrigin) * scale; });
+      update(Terms(tile.terms, kBiasTerm, kKeys),
+             [&](float dot, int row, float bias) { return fmaf(dot, tile.unit[row], bias); });
+    } else if (!masked) {
+      // Biases alone are cheaper in the scores' own units. One of them is zero, so the largest score stays positive.
+      const float per_unit[2] = {__fdividef(1, fmaxf(tile.unit[0], kFlattest)),
+                                 __fdividef(1, fmaxf(tile.unit[1], kFlattest))};
+      update(Terms(tile.terms, kBiasTerm, kKeys),
+             [&](float score, int row, float bias) { return fmaf(bias, per_unit[row], score); });
+    }
     if (masked) mask.apply(bits);
-    return of_logits(tile.header.bias);
+    if (as_logits) return of_logits(tile.header.bias);
+
+    Exponents result = plain_exponents({own_largest(0), own_largest(1)}, tile);
+    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+      if (!masked || result.intercept[row] != kInfinity) continue;
+      result.intercept[row] = 0;  // The row sees no key of this tile.
+      result.top[row] = kLowestLogit;
+    }
+    return result;
   }
 
  private:

@@ -30,7 +30,7 @@ class Softmax {
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
       const float raised = fmaxf(reference_[row], top[row]);
       const float decay = ptx::exp2(reference_[row] - raised);
-      const float offset = 128 * quad_sum(offset_[row]) * decay;
+      const float offset = kFullShare * quad_sum(offset_[row]) * decay;
       KEEL_UNROLLED for (float& sum : sums_[row].x) sum = fmaf(sum, decay, -offset);
       total_[row] *= decay;
       offset_[row] = 0;
@@ -49,13 +49,14 @@ class Softmax {
   }
 
   // Takes a tile's weights into the denominator.
-  template <int kKeys, bool kGains>
-  KEEL_DEVICE void count(const Weights<kKeys, kPrecise, kGains>& weights, const Worth& worth) {
-    if constexpr (kGains || kPrecise) count_unrounded(weights.unrounded, worth);
+  template <int kKeys, Counting kCounting>
+  KEEL_DEVICE void count(const Weights<kKeys, kCounting>& weights, const Worth& worth) {
+    constexpr float kUnit = kCounting == Counting::kShares ? 1 / kFullShare : 1;
+    if constexpr (kCounting == Counting::kGains || kPrecise) count_unrounded(weights.unrounded, worth);
     if constexpr (!kPrecise) {
       KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-        total_[row] = fmaf(static_cast<float>(weights.rounded[row]), worth.weight[row], total_[row]);
-        offset_[row] = fmaf(__uint_as_float(weights.rounded[row]), worth.product[row], offset_[row]);
+        total_[row] = fmaf(static_cast<float>(weights.rounded[row]), worth.weight[row] * kUnit, total_[row]);
+        offset_[row] = fmaf(__uint_as_float(weights.rounded[row]), worth.product[row] * kUnit, offset_[row]);
       }
     }
   }
@@ -82,7 +83,7 @@ class Softmax {
   KEEL_DEVICE void finish(const Params& p, const Work& work, const float* value_scales) {
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       total_[r] = quad_sum(total_[r]);
-      const float offset = 128 * quad_sum(offset_[r]);
+      const float offset = kFullShare * quad_sum(offset_[r]);
       const float factor = total_[r] == 0 ? 0 : kDrop / total_[r];
       sums_[r].apply(value_scales, [&](float sum, float scale) { return (sum - offset) * factor * scale; });
     }

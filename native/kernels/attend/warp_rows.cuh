@@ -14,6 +14,10 @@ struct WarpRows {
   static constexpr Format kFormat = kVariant.format;
   static constexpr int kDim = kFormat.dim;
   static constexpr int kKeys = kFormat.keys();
+  static constexpr Counting kCounting =
+      kFormat.precise ? Counting::kPrecise : (kVariant.masked ? Counting::kShares : Counting::kPlain);
+  static constexpr int kLag =
+      kVariant.family == Family::kHopper && kVariant.masked && kDim == 128 ? 16 : 32;  // Measured.
 
   Softmax<kDim, kFormat.precise> softmax;
   const std::byte* mask_plane = nullptr;
@@ -36,26 +40,20 @@ struct WarpRows {
     Exponents exponents = scores.plain_exponents(own, tile);
     const auto run = [&](auto weights) {
       const Worth worth = softmax.worth(exponents.top, tile.header.value_scale);
-      weights.round();
+      weights.template round<kLag>();
       multiply_values(weights, worth);
       softmax.count(weights, worth);
-      if constexpr (kVariant.masked && !kFormat.precise && !decltype(weights)::kHasGains) {
-        if (!tile.has(kShortfalls)) return;
-        softmax.count_unrounded({weights.shortfall(0) / -256, weights.shortfall(1) / -256}, worth);
-      }
     };
 
     // A warp starts no product from here to its first weights, so the usual tile meets just this one branch.
     const bool crowded = softmax.needs_room({tile.logit(own[0], 0), tile.logit(own[1], 1)}, visit.tile);
     if (kFormat.precise | crowded | masked | tile.has(kKeyBiases | kKeyScales | kValueGains)) [[unlikely]] {
-      if (kFormat.precise || masked || tile.has(kKeyScales)) {
-        exponents = scores.general_exponents(tile, mask, masked);
-      } else if (tile.has(kKeyBiases)) {
-        exponents = scores.biased_exponents(tile);
+      if (kFormat.precise || masked || tile.has(kKeyBiases | kKeyScales)) {
+        exponents = scores.exponents(tile, mask, masked, kFormat.precise || tile.has(kKeyScales));
       }
       if (softmax.needs_room(exponents.top, visit.tile)) softmax.make_room(exponents.top);
       if (!kFormat.precise && tile.has(kValueGains)) {
-        Weights<kKeys, false, true> weights(scores, exponents, tile.terms);
+        Weights<kKeys, Counting::kGains> weights(scores, exponents, tile);
         if constexpr (kVariant.family == Family::kHopper && !(kVariant.masked && kDim == 64)) return run(weights);
         // A second copy of `run` would make the other kernels spill, so they count gains in a pass of their own.
         weights.keep_apart();
@@ -63,7 +61,7 @@ struct WarpRows {
         softmax.count_unrounded(weights.unrounded, softmax.worth(exponents.top, tile.header.value_scale));
       }
     }
-    run(Weights<kKeys, kFormat.precise, false>(scores, exponents, tile.terms));
+    run(Weights<kKeys, kCounting>(scores, exponents, tile));
   }
 };
 

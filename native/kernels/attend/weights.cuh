@@ -5,20 +5,31 @@
 
 namespace keel {
 
-// Bytes are summed after rounding, so that numerator and denominator lose the same. With kGains, a value that was
-// enlarged has had its weight divided by as much, and the rest of that weight joins the denominator unrounded.
-template <int kKeys, bool kPrecise, bool kGains>
+// How a tile's weights join the denominator. Bytes are summed after rounding, so that it loses what the numerator does.
+enum class Counting : std::uint8_t {
+  kPlain,
+  kShares,   // Each byte times its key's share.
+  kGains,    // An enlarged value has had its weight divided by as much. The rest of that weight counts unrounded.
+  kPrecise,  // Float16 weights count unrounded.
+};
+
+template <int kKeys, Counting kCounting>
 class Weights {
+  static constexpr bool kGains = kCounting == Counting::kGains;
+  static constexpr bool kPrecise = kCounting == Counting::kPrecise;
+
  public:
-  static constexpr bool kHasGains = kGains;
   static constexpr int kSteps = kKeys / (kPrecise ? 16 : 32);
   std::uint32_t codes[kSteps][4];
   // This lane's part of each row's sum.
   std::uint32_t rounded[2] = {};
   float unrounded[2] = {};
 
-  KEEL_DEVICE Weights(const Scores<kKeys>& scores, const Exponents& exponents, const std::byte* terms)
-      : scores_(scores), exponents_(exponents), excess_(terms, kExcessGainTerm, kKeys) {}
+  KEEL_DEVICE Weights(const Scores<kKeys>& scores, const Exponents& exponents, const Tile& tile)
+      : scores_(scores),
+        exponents_(exponents),
+        excess_(tile.terms, kExcessGainTerm, kKeys),
+        shares_(tile.shares(kKeys)) {}
 
   // Keeps the compiler from sharing these exponents with another Weights', which would hold them all in registers.
   KEEL_DEVICE void keep_apart() {
@@ -26,7 +37,8 @@ class Weights {
   }
 
   // Left alone, the compiler takes the keys in any order and works so far ahead that no product starts until nearly all
-  // are done. So each 16 keys wait for a weight from 32 keys before.
+  // are done. So each 16 keys wait for a weight from kLag keys before.
+  template <int kLag = 32>
   KEEL_DEVICE void round() {
     float last[kKeys / 16][2];
     KEEL_UNROLLED for (int band = 0; band < kKeys / 8; band += 2) {
@@ -34,7 +46,7 @@ class Weights {
       const float2 high = kGains ? excess_.pair(band + 1) : float2{};
       KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
         float& intercept = exponents_.intercept[row];
-        if (band >= 4) intercept = fmaf(0.F, last[band / 2 - 2][row], intercept);
+        if (band >= kLag / 8) intercept = fmaf(0.F, last[band / 2 - kLag / 16][row], intercept);
         float w[4];
         KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
           w[i] = ptx::exp2(fmaf(scores_.at(band + i / 2, 2 * row + i % 2), exponents_.slope[row], intercept));
@@ -49,26 +61,25 @@ class Weights {
         } else {
           std::uint32_t& word = codes[band / 4][band % 4 + row];
           word = ptx::pack_bytes<false>(w[0], w[2], w[1], w[3]);
-          rounded[row] = __dp4a(word, 0x01010101U, rounded[row]);
+          rounded[row] = __dp4a(word, shares(band / 2), rounded[row]);
         }
       }
     }
   }
 
-  // What the rounded weights of a row lose to the keys' shortfalls, in 256ths. This lane's part.
-  [[nodiscard]] KEEL_DEVICE float shortfall(int row) const {
-    std::uint32_t sum = 0;
-    KEEL_UNROLLED for (int step = 0; step < kSteps; ++step) {
-      const uint2 bytes = excess_.bytes(step);
-      sum = __dp4a(codes[step][row], bytes.x, __dp4a(codes[step][row + 2], bytes.y, sum));
-    }
-    return static_cast<float>(sum);
+ private:
+  // Of this lane's four keys in the `index`th 16.
+  [[nodiscard]] KEEL_DEVICE std::uint32_t shares(int index) const {
+    if constexpr (kCounting != Counting::kShares) return 0x01010101U;
+    const uint4 run = shares_[index / 4];
+    const std::uint32_t words[4] = {run.x, run.y, run.z, run.w};
+    return words[index % 4];
   }
 
- private:
   const Scores<kKeys>& scores_;
   Exponents exponents_;
   Terms excess_;
+  const uint4* shares_;
 };
 
 }  // namespace keel

@@ -59,11 +59,15 @@ class Block {
       if (later && ring.fills(warp, later.tile)) ring.fill(turn.next().next(), tiles, later.tile);
       const float2 scale = own_scales(shared);
       const Tile tile(kVariant.format, ring.pointer(turn), {scale.x, scale.y});
-      ptx::wgmma_wait<0>();
+      ptx::wgmma_wait();
       ptx::pin(scores.bits);
       rows.attend(scores, tile, p, visit, [&](auto& weights, const Worth& worth) {
+        int products[kDim / 8][4];
+        start_values(products, weights.codes, ring.address(turn) + kValuesOffset);
         arrived = ring.arrived(turn.next());
-        multiply_values(rows.softmax, weights.codes, worth, ring.address(turn) + kValuesOffset);
+        ptx::wgmma_wait();
+        ptx::pin(products);
+        KEEL_UNROLLED for (int band = 0; band < kDim / 8; ++band) rows.softmax.add(band, products[band], worth);
       });
       ring.release(turn);
       turn = turn.next();
@@ -127,9 +131,8 @@ class Block {
     ptx::wgmma_commit();
   }
 
-  KEEL_DEVICE static void multiply_values(Softmax<kDim, false>& softmax, std::uint32_t (&weights)[kKeys / 32][4],
-                                          const Worth& worth, std::uint32_t values) {
-    int products[kDim / 8][4];
+  KEEL_DEVICE static void start_values(int (&products)[kDim / 8][4], std::uint32_t (&weights)[kKeys / 32][4],
+                                       std::uint32_t values) {
     ptx::pin(weights);
     ptx::wgmma_begin();
     ptx::wgmma_u8<false>(products, weights[0], operand<kKeys>(values, 0));
@@ -137,9 +140,6 @@ class Block {
       ptx::wgmma_u8<true>(products, weights[step], operand<kKeys>(values, step));
     }
     ptx::wgmma_commit();
-    ptx::wgmma_wait<0>();
-    ptx::pin(products);
-    KEEL_UNROLLED for (int band = 0; band < kDim / 8; ++band) softmax.add(band, products[band], worth);
   }
 };
 

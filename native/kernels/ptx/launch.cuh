@@ -1,5 +1,13 @@
 // Programmatic dependent launch, by which a launch marked `early` starts before the one ahead of it has ended.
-// Plan::launches says who waits for what. In an ordinary launch these do nothing.
+// In an ordinary launch these do nothing. A call's first launch is never early, so its inputs are always complete.
+//
+//   statistics             Releases at once.
+//   pack                   Waits, then releases. So the attention behind it may read the statistics at once.
+//   attention              Releases at once, and waits before it loads a tile.
+//   pack beside attention  Writes nothing that is in use, so only its last block waits, at its end.
+//   merge                  Waits.
+//
+// Every launch thus ends after the one ahead of it.
 #pragma once
 
 #include "kernels/params.h"

@@ -31,12 +31,7 @@ KEEL_DEVICE std::uint64_t matrix_descriptor(std::uint32_t address, std::uint32_t
 
 KEEL_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 KEEL_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-
-// Waits until at most kPending committed groups are unfinished.
-template <int kPending>
-KEEL_DEVICE void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
+KEEL_DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
 
 // Keeps the compiler from moving uses of these registers across a begin or a wait.
 template <class T, int kRows>
@@ -79,12 +74,9 @@ KEEL_DEVICE void wgmma_u8(int (&d)[kBands][4], const std::uint32_t (&a)[4], std:
   if constexpr (kBands == 16 && kAdd) KEEL_WGMMA_U8_128("+r", 1);
 }
 
-// Named barriers among `threads` threads. Barrier 0 is __syncthreads'.
+// A named barrier among `threads` threads. Barrier 0 is __syncthreads'.
 KEEL_DEVICE void named_sync(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-KEEL_DEVICE void named_arrive(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 }  // namespace keel::ptx

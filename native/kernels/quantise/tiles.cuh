@@ -136,28 +136,30 @@ class TilePacker {
   KEEL_DEVICE void fold_biases(float* biases, TileHeader& header) {
     const auto [lowest, top] = bias_range(biases);
     if (!gentle(lowest, top)) return;
-    header.flags |= kShortfalls;
+    header.flags |= kShares;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      kept_[r] = 1 - shortfall_for(bias_[r] - top) / 256;
+      kept_[r] = share_for(bias_[r] - top);
       bias_[r] = top;
     }
   }
 
   KEEL_DEVICE void pack_values(const std::byte* const (&sources)[2], const Factors& factors, float* peaks,
                                TileHeader& header, float (&gain)[2]) {
-    constexpr float kCode = kPrecise ? 1 : kLargestCode;
     Row<kDim> rows[2];
     Row<kDim>::load(rows, sources, p_.v, static_cast<int>(p_.shape.dim));
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(factors.value);
     float own[2];
     const Spread spread = survey(rows, own, peaks);
     const bool uneven = !kPrecise && spread.uneven_values();
-    if (uneven) header.flags = (header.flags | kValueGains) & ~std::uint32_t{kShortfalls};
-    header.value_scale = spread.largest / kCode;
+    if (uneven) header.flags = (header.flags | kValueGains) & ~std::uint32_t{kShares};
+    const float largest_code = kPrecise ? 1 : value_code((header.flags & kShares) != 0);
+    header.value_scale = spread.largest / largest_code;
     float factor[2];
+    float offset[2];
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       gain[r] = uneven ? spread.gain(own[r]) : 1;
-      factor[r] = factor_for(spread.largest / gain[r], kCode) * kept_[r];
+      factor[r] = factor_for(spread.largest / gain[r], largest_code) * kept_[r];
+      offset[r] = uneven ? kFullShare : kFullShare * kept_[r];
     }
 
     // The warp's 16 keys are one core matrix of each band of channels, or two when they are 16-bit.
@@ -171,9 +173,9 @@ class TilePacker {
         words[band * 4 * kKeys + warp_index() * 64 + 32] =
             ptx::transpose(ptx::pack_float16(b[0] * factor[1], b[1] * factor[1]));
       } else {
-        const std::uint32_t codes =
-            ptx::pack_bytes<true>(a[0] * factor[0], b[0] * factor[1], a[1] * factor[0], b[1] * factor[1]);
-        words[band * 2 * kKeys + warp_index() * 32] = ptx::transpose(codes ^ 0x80808080U);
+        const auto code = [&](const float* pair, int r, int i) { return fmaf(pair[i], factor[r], offset[r]); };
+        words[band * 2 * kKeys + warp_index() * 32] =
+            ptx::transpose(ptx::pack_bytes<false>(code(a, 0, 0), code(b, 1, 0), code(a, 0, 1), code(b, 1, 1)));
       }
     }
   }
@@ -184,14 +186,17 @@ class TilePacker {
     header.bias = top == -kInfinity ? 0 : top;
     if (lowest != header.bias) header.flags |= kKeyBiases;
     if (threadIdx.x == 0) *reinterpret_cast<TileHeader*>(tile_ + kFormat.header_offset()) = header;
+    std::byte* full_shares = tile_ + kFormat.terms_offset() - Format::kFullShareBytes;
+    if (threadIdx.x < Format::kFullShareBytes)
+      full_shares[threadIdx.x] = static_cast<std::byte>(static_cast<int>(kFullShare));
 
     const int which = quad_lane();
     std::byte* terms = tile_ + kFormat.terms_offset() + which * kKeys * 2;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       const float term =
           which == kScaleTerm ? key_scale[r] : (which == kBiasTerm ? bias_[r] - header.bias : gain[r] * kept_[r] - 1);
-      if (which == kExcessGainTerm && (header.flags & kShortfalls) != 0) {
-        terms[shortfall_offset(key(r))] = static_cast<std::byte>(static_cast<int>(term * -256));
+      if (which == kExcessGainTerm && (header.flags & kShares) != 0) {
+        terms[share_offset(key(r), kKeys)] = static_cast<std::byte>(static_cast<int>(kFullShare * kept_[r]));
       } else if (which < kKeyTerms) {
         Element<DType::kFloat16>::store(terms + term_index(key(r)) * 2, term);
       }
