@@ -14,8 +14,8 @@ from keel_attention import attention, native, safety
 from keel_attention.bench import inputs
 
 
-def check(kernel: dict[str, Any], queries: int, keys: int, dim: int, mask: torch.Tensor | None) -> None:
-    q, k, v = inputs.make("gaussian", queries, keys, heads=1, dim=dim)
+def check(kernel: dict[str, Any], queries: int, keys: int, dim: int, mask: torch.Tensor | None, heads: int = 1) -> None:
+    q, k, v = inputs.make("gaussian", queries, keys, heads=heads, dim=dim)
     k[:, :, 130] *= 3
     v[:, :, 300] *= 40
     expected = inputs.reference(q, k, v, mask)[0]
@@ -40,4 +40,8 @@ if __name__ == "__main__":
                 per_key[:, 512:900] = False
             check(kernel, 201, 700, kernel["dim"], dense)
             check(kernel, 7, 2100, kernel["dim"] - 3, per_key)  # Unaligned, and split over its keys.
+            if kernel["masked"]:
+                check(kernel, 40, 700, kernel["dim"], torch.rand(700) / 2)  # A bias that is folded into V.
+            if kernel["name"] == "hopper_64":
+                check(kernel, 40, 512, kernel["dim"], None, heads=140)  # Packed beside attention.
             print(kernel["name"], "ran", flush=True)

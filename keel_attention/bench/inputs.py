@@ -129,10 +129,8 @@ def worst_row_error(result: Tensor, expected: Tensor) -> float:
     return float(((result.double() - expected).norm(dim=-1) / sizes.clamp(min=sizes.square().mean().sqrt())).max())
 
 
-def sampled_error(result: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> float:
+def sampled_error(result: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
     """The relative error of 64 rows, from the first to the last, in the first and last heads."""
     rows = torch.linspace(0, q.shape[2] - 1, 64, device=q.device, dtype=torch.float64).long()
     heads = slice(None, None, max(q.shape[1] - 1, 1))
-    if mask is not None:
-        mask = mask.expand(*q.shape[:3], k.shape[2])[:, heads, rows]
-    return relative_error(result[:, heads, rows], reference(q[:, heads, rows], k[:, heads], v[:, heads], mask)[0])
+    return relative_error(result[:, heads, rows], reference(q[:, heads, rows], k[:, heads], v[:, heads])[0])

@@ -53,9 +53,7 @@ def _attempt(row: Row, measure: Callable[[], Row]) -> Row:
         return row | {"note": str(error).partition("\n")[0][:160]}
 
 
-def speed(
-    name: str, case: Case, contenders: dict[str, Attention], device: torch.device, mask: torch.Tensor | None = None
-) -> Iterator[Row]:
+def speed(name: str, case: Case, contenders: dict[str, Attention], device: torch.device) -> Iterator[Row]:
     try:
         q, k, v = case.make(device)
     except torch.OutOfMemoryError:
@@ -63,8 +61,8 @@ def speed(
         return
 
     def measure(function: Attention) -> Row:
-        call = functools.partial(function, q, k, v, attn_mask=mask)
-        error = inputs.sampled_error(call(), q, k, v, mask)
+        call = functools.partial(function, q, k, v)
+        error = inputs.sampled_error(call(), q, k, v)
         ms = timing.milliseconds(call, device)
         return {"ms": ms, "tops": case.tops(ms), "error": error, "scratch_bytes": timing.scratch_bytes(call, device)}
 
