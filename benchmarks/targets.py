@@ -104,13 +104,14 @@ def long() -> None:
     verdict("its error in sampled rows, %", 100 * inputs.sampled_error(out, q, k, v), most=1.9)
 
 
-def overheads() -> None:
-    # Before the profiler has run, since it slows every later launch.
+def host() -> None:
     short = Case(2, 128, 128, 128).make(GPU)
     verdict("host time of a call, microseconds", host_microseconds(INT8, *short), most=30)
     print(f"       PyTorch's own: {host_microseconds(scaled_dot_product_attention, *short):.3g}")
     print(f"       flux, which takes two launches more: {host_microseconds(INT8, *SHAPES['flux'].make(GPU)):.3g}")
 
+
+def quantising() -> None:
     source = torch.randn(1 << 28, device=GPU)
     copy_rate = 2 * source.nbytes / ms(torch.empty_like(source).copy_, source)
     for shape in ("h3", "h3-window", "h3-limit", "flux"):
@@ -180,7 +181,8 @@ def accuracy() -> None:
             print(f"       {suite.describe(row)}")
 
 
-SECTIONS = {section.__name__: section for section in (speed, masks, uneven, long, overheads, auto, accuracy)}
+# The profiler slows every later launch, so `quantising` comes last.
+SECTIONS = {section.__name__: section for section in (speed, masks, uneven, long, host, auto, accuracy, quantising)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -191,5 +193,6 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU")
     print(torch.cuda.get_device_name(GPU), "torch", torch.__version__)
-    for name in names:
-        SECTIONS[name]()
+    for name, section in SECTIONS.items():
+        if name in names:
+            section()

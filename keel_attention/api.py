@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from . import compiled, dispatch
-from .arguments import Call, Result, Runner, check_choice, checked_call
+from .arguments import Result, Runner, check_choice, checked_call
 
 _MOST_KNOWN = 1024
-# For each kind of call seen: its runner, the rest of its Call, and the shape and strides of its checked mask.
-_known: dict[object, tuple[Runner, tuple[Any, ...], Any]] = {}
+# For each kind of call seen: its runner, and the shape and strides of its checked mask.
+_known: dict[object, tuple[Runner, Any]] = {}
 
 
 @overload
@@ -96,8 +96,8 @@ def _run(
         except (AttributeError, TypeError, RuntimeError):  # The checks below say what is wrong.
             signature = known = None
         if known:
-            run, rest, mask_layout = known
-            return run(Call(q, k, v, None if mask is None else mask.as_strided(*mask_layout), *rest))
+            run, mask_layout = known
+            return run(q, k, v, None if mask is None else mask.as_strided(*mask_layout))
 
     call = checked_call(q, k, v, mask, scale, causal, return_lse, limit)
     check_choice(backend, kernel)
@@ -107,6 +107,5 @@ def _run(
     if signature and (mask is None or not mask.requires_grad):
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        rest = (call.scale, causal, return_lse, call.scratch_limit, call.shape)
-        _known[signature] = run, rest, None if call.mask is None else (call.mask.shape, call.mask.stride())
-    return run(call)
+        _known[signature] = run, None if call.mask is None else (call.mask.shape, call.mask.stride())
+    return run(q, k, v, call.mask)

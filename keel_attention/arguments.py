@@ -28,6 +28,11 @@ class Call:
     scratch_limit: int
     shape: tuple[int, int, int, int, int, int]  # batch, heads, key heads, queries, keys, head size
 
+    def maker(self) -> Callable[[Tensor, Tensor, Tensor, Tensor | None], "Call"]:
+        """Makes calls like this one from other tensors, and holds none of these."""
+        rest = (self.scale, self.causal, self.return_lse, self.scratch_limit, self.shape)
+        return lambda q, k, v, mask: Call(q, k, v, mask, *rest)
+
     def mask_shape(self) -> tuple[int, ...]:
         """Its batch, heads and queries, or zeros."""
         return (0, 0, 0) if self.mask is None else tuple(self.mask.shape[:3])
@@ -61,8 +66,8 @@ class Call:
 
 
 Result = tuple[Tensor, Tensor | None]  # The output, and the log-sum-exp if the call asks for it.
-# Runs any call with the shapes, strides, dtypes and options of the one that it was made for. It holds no tensor.
-Runner = Callable[[Call], Result]
+# Runs any q, k, v and checked mask that are laid out like those of the Call that it was made for. It holds no tensor.
+Runner = Callable[[Tensor, Tensor, Tensor, Tensor | None], Result]
 
 
 def checked_call(

@@ -24,7 +24,7 @@ def _attention(
     may_fall_back: bool,
 ) -> tuple[Tensor, Tensor]:
     call = checked_call(q, k, v, mask, scale, causal, return_lse, scratch_limit)
-    out, lse = dispatch.runner(call, backend, kernel, may_fall_back)(call)
+    out, lse = dispatch.runner(call, backend, kernel, may_fall_back)(q, k, v, call.mask)
     # The compiler relies on the promised strides, and PyTorch's kernels choose their own.
     if out.stride() != call.output_strides():
         out = call.new_output().copy_(out)

@@ -3,6 +3,7 @@
 import logging
 
 import torch
+from torch import Tensor
 
 from . import fallback, int8, size_rule
 from .arguments import Call, Result, Runner
@@ -21,9 +22,15 @@ def runner(call: Call, backend: str, kernel: str | None, may_fall_back: bool) ->
     if kernel is not None:
         return _on_int8(call, "int8", kernel, True)
     fit = fallback.fit(call)
-    if fit is fallback.Fit.WHOLE_ON_CUDNN:
-        return lambda call: _fastest(call, fallback.picks_cudnn(call))(call)
-    return _fastest(call, fit is fallback.Fit.WHOLE)
+    if fit is not fallback.Fit.WHOLE_ON_CUDNN:
+        return _fastest(call, fit is fallback.Fit.WHOLE)
+    make = call.maker()
+
+    def choose_each_time(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Result:
+        call = make(q, k, v, mask)
+        return _fastest(call, fallback.picks_cudnn(call))(q, k, v, mask)
+
+    return choose_each_time
 
 
 def _on_int8(call: Call, backend: str, kernel: str | None, may_fall_back: bool) -> Runner:
@@ -32,13 +39,14 @@ def _on_int8(call: Call, backend: str, kernel: str | None, may_fall_back: bool) 
         attend = int8.runner(call, backend, kernel)
     except Unsupported as error:
         return fallback.runner(call, _excuse(error, may_fall_back))
+    make = call.maker()
 
-    def run(call: Call) -> Result:
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Result:
         try:
-            return attend(call)
+            return attend(q, k, v, mask)
         except Unsupported as error:
             reason = _excuse(error, may_fall_back)
-        return fallback.runner(call, reason)(call)
+        return fallback.runner(make(q, k, v, mask), reason)(q, k, v, mask)
 
     return run
 

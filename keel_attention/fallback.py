@@ -52,17 +52,18 @@ def picks_cudnn(call: Call) -> bool:
 def runner(call: Call, reason: str | None) -> Runner:
     """`reason` is why the call is here, if that was not asked for."""
     note = gate.noter(call.device_index(), "pytorch", None, call.shape, 0, reason)
-    found = fit(call)
+    found, make = fit(call), call.maker()
     whole, on_cudnn = found is Fit.WHOLE, found is Fit.WHOLE_ON_CUDNN
+    attend = exact.attender(call)
 
-    def run(call: Call) -> Result:
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Result:
         note()
-        if whole or (on_cudnn and picks_cudnn(call)):
+        if whole or (on_cudnn and picks_cudnn(make(q, k, v, mask))):
             try:
-                return exact.attend(call.q, call.k, call.v, call.mask, call.scale, call.causal), None
+                return attend(q, k, v, mask), None
             except torch.OutOfMemoryError:
                 pass
-        return _in_pieces_that_fit(call)
+        return _in_pieces_that_fit(make(q, k, v, mask))
 
     return run
 

@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +19,8 @@ _ABSENT = torch.empty(0, device="cpu")
 NEEDS_GRADIENTS = "the inputs need gradients, and INT8 attention has no backward pass"
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Plan:
     kernel: str
     scratch_bytes: int
     order: Tensor  # For the operator.
@@ -56,7 +58,7 @@ def runner(call: Call, backend: str, kernel: str | None) -> Runner:
     device, limit, sizes = call.device_index(), call.scratch_limit, call.shape
     problem = (device, sizes, call.mask_shape(), call.causal, backend == "precise")
     best = _plan(problem, kernel or "", limit, "" if device is None else size_rule.rule(device).kernel, ())
-    layout = call.output_shape(), call.output_strides()
+    shape, strides, scale, return_lse = call.output_shape(), call.output_strides(), call.scale, call.return_lse
 
     def noter(plan: _Plan) -> Callable[[], object]:
         name = "reference" if device is None else plan.kernel
@@ -64,20 +66,24 @@ def runner(call: Call, backend: str, kernel: str | None) -> Runner:
 
     best_may_run, note_best = gate.admitter(device, best.kernel), noter(best)
 
-    def run(call: Call) -> Result:
-        q = call.q
+    def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Result:
         plan = best if best_may_run() else _admitted_plan(problem, kernel, limit)
-        out = q.new_empty_strided(*layout)
-        lse = call.new_lse() if call.return_lse else None
-        plan, scratch = _with_scratch(q, plan, problem)
+        out = q.new_empty_strided(shape, strides)
+        lse = q.new_empty(shape[:3], dtype=torch.float32) if return_lse else _ABSENT
+        while True:
+            try:
+                scratch = q.new_empty(plan.scratch_bytes, dtype=torch.uint8)
+                break
+            except torch.OutOfMemoryError:
+                plan = _smaller(plan, problem)
         (note_best if plan is best else noter(plan))()
 
         stream = 0 if device is None else torch._C._cuda_getCurrentRawStream(device)
-        mask, totals = _ABSENT if call.mask is None else call.mask, _ABSENT if lse is None else lse
+        mask = _ABSENT if mask is None else mask
         for piece in plan.pieces if len(plan.pieces) == 1 else paced(plan.pieces, q.device):
-            if status := operator(q, call.k, call.v, mask, out, totals, scratch, plan.order, call.scale, piece, stream):
+            if status := operator(q, k, v, mask, out, lse, scratch, plan.order, scale, piece, stream):
                 raise _failure(status, device)
-        return out, lse
+        return out, lse if return_lse else None
 
     return run
 
@@ -110,16 +116,12 @@ def _plan(problem: tuple[Any, ...], kernel: str, limit: int, preferred: str, ref
     return _Plan(made.kernel, made.scratch_bytes, torch.frombuffer(made.order, dtype=torch.uint8), range(made.pieces))
 
 
-def _with_scratch(like: Tensor, plan: _Plan, problem: tuple[Any, ...]) -> tuple[_Plan, Tensor]:
-    """Halves the scratch until it can be allocated. The result's bits stay the same."""
-    while True:
-        try:
-            return plan, like.new_empty(plan.scratch_bytes, dtype=torch.uint8)
-        except torch.OutOfMemoryError:
-            smaller = _plan(problem, plan.kernel, plan.scratch_bytes // 2, "", ())
-            if smaller.scratch_bytes >= plan.scratch_bytes:
-                raise Unsupported("there is not enough free memory for one head's INT8 scratch") from None
-            plan = smaller
+def _smaller(plan: _Plan, problem: tuple[Any, ...]) -> _Plan:
+    """With half the scratch. The result's bits stay the same."""
+    smaller = _plan(problem, plan.kernel, plan.scratch_bytes // 2, "", ())
+    if smaller.scratch_bytes >= plan.scratch_bytes:
+        raise Unsupported("there is not enough free memory for one head's INT8 scratch") from None
+    return smaller
 
 
 def _failure(status: int, device: int | None) -> Exception:

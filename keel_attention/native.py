@@ -41,7 +41,7 @@ def operator() -> Callable[..., int]:
             module.register_operator(library if library.is_file() else library.name)
     except RuntimeError as error:
         raise Unsupported(f"Keel's operator cannot be registered with torch {torch.__version__}: {error}") from error
-    run: Callable[..., int] = torch.ops.keel.run.default
+    run: Callable[..., int] = torch.ops.keel.run.default.op  # Without its Python wrapper.
     return run
 
 

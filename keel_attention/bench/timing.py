@@ -1,6 +1,8 @@
 """Times whole calls."""
 
 import itertools
+import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -23,14 +25,14 @@ def milliseconds(call: Callable[[], object], device: torch.device, seconds: floa
 
 
 def race(calls: Sequence[Callable[[], object]], device: torch.device, rounds: int = 7) -> list[float]:
-    """Each call's median milliseconds. They take turns of about 2 ms, so that a drifting clock treats all alike."""
+    """Each call's best milliseconds in turns of about 2 ms. The order is shuffled, since a turn moves the clock."""
     counts = [max(1, int(2 / _batches(call, device, 3, 1)[-1])) for call in calls]
-    spent: list[list[float]] = [[] for _ in calls]
-    for turn in range(rounds * len(calls)):
-        which = (turn + turn // len(calls)) % len(calls)
-        calls[which]()  # The batch starts behind this call.
-        spent[which] += _batches(calls[which], device, 1, counts[which])
-    return [statistics.median(times) for times in spent]
+    best, shuffler = [math.inf] * len(calls), random.Random(0)
+    for _ in range(rounds):
+        for which in shuffler.sample(range(len(calls)), len(calls)):
+            calls[which]()  # The batch starts behind this call.
+            best[which] = min(best[which], *_batches(calls[which], device, 1, counts[which]))
+    return best
 
 
 def _batches(call: Callable[[], object], device: torch.device, batches: int, count: int) -> list[float]:

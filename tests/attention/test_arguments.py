@@ -81,10 +81,10 @@ def test_a_kernel_that_does_not_fit_the_call_says_so():
         attention(*noise(dim=256), backend="int8", kernel="hopper")
 
 
-def test_the_operator_reports_misuse_instead_of_throwing():
-    q, none = torch.zeros(1, 1, 8, 64), torch.empty(0)
-    status = native.operator()(
-        q, q, q, none, q.clone(), none, torch.empty(16, dtype=torch.uint8), 1.0, False, 0, 1, 1, 1, 1, 0, 1, 0
-    )
+@pytest.mark.parametrize(("cut", "message"), [(0, "scratch is too small"), (8, "order is not a plan's")])
+def test_the_operator_reports_misuse_instead_of_throwing(cut, message):
+    q, none, scratch = torch.zeros(1, 1, 8, 64), torch.empty(0), torch.empty(16, dtype=torch.uint8)
+    order = torch.frombuffer(native.load().plan(None, (1, 1, 1, 8, 8, 64)).order, dtype=torch.uint8)
+    status = native.operator()(q, q, q, none, q.clone(), none, scratch, order[cut:], 1.0, 0, 0)
     assert status == -1
-    assert "scratch is too small" in native.load().operator_error()
+    assert message in native.load().operator_error()
