@@ -158,7 +158,8 @@ def host_microseconds(function: Callable[..., object], *tensors: torch.Tensor) -
 def auto() -> None:
     lengths = (16, 128, 512, 1024, 2048, 4096, 8192, 16_384, 32_768)
     sweep = [Case(24, dim, *pair) for dim in (64, 128) for pair in itertools.product(lengths, lengths)]
-    cases = [*SHAPES.values(), *sweep]
+    ragged = itertools.product((12, 32, 56), (64, 128), (700, 1500, 2500, 6000), (1200, 3000, 5000, 12_000))
+    cases = [*SHAPES.values(), *sweep, *itertools.starmap(Case, ragged)]
     behind = {"Keel's own backends": 0, "those and a bare PyTorch call": 0}
     for case in cases:
         qkv = case.make(GPU)

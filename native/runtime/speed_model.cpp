@@ -27,6 +27,9 @@ constexpr std::array<Weights, 3> kH100 = {{
 }};
 // clang-format on
 
+// What it costs cuDNN there, for each head size, when the keys are no multiple of 128.
+constexpr std::array<double, 3> kH100RaggedPenalty = {1.16, 1.10, 1.06};
+
 // Cautious: PyTorch runs at the card's 16-bit peak with every multiprocessor busy, Keel at the planner's low estimate,
 // and it quantises at 200 GB/s.
 Weights reasoned(const DeviceInfo& card, const Machine& machine, int dim) {
@@ -140,7 +143,8 @@ std::string SpeedModel::objection(const Problem& problem, bool slow_in_pytorch) 
   // PyTorch's kernels come in finer head sizes than Keel's.
   const double width =
       static_cast<double>(ceil_div<std::int64_t>(shape.dim, 32) * 32) / made.kernel().variant.format.dim;
-  const double penalty = (problem.mask.batch > 0 ? kMaskPenalty : 1) * (slow_in_pytorch ? kSlowPenalty : 1);
+  const double ragged = card_.capability == 90 && shape.keys % 128 != 0 ? kH100RaggedPenalty.at(size_class(made)) : 1;
+  const double penalty = (problem.mask.batch > 0 ? kMaskPenalty : ragged) * (slow_in_pytorch ? kSlowPenalty : 1);
   const bool faster = dot(ours, weights.int8) < dot(theirs, weights.pytorch) * std::max(width, 0.75) * penalty;
   return faster ? "" : "PyTorch is faster on calls of this size";
 }

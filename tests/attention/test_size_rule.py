@@ -37,6 +37,11 @@ def test_the_rule_differs_between_cards():
     assert uses_int8(built_in(H100), 56, 2_048, 2_048, slow_in_pytorch=True)
 
 
+def test_keys_that_fill_no_whole_tile_count_against_cudnn():
+    assert not uses_int8(built_in(H100), 32, 6_000, 1_152)
+    assert uses_int8(built_in(H100), 32, 6_000, 1_200)
+
+
 @pytest.fixture
 def card(monkeypatch, tmp_path):
     """Device 0 is an RTX 5060 Ti with no stored timings."""
