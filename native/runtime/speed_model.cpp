@@ -18,12 +18,12 @@ constexpr std::int64_t kPackToAttendTime = 4;  // For one tile on one multiproce
 constexpr double kMaskPenalty = 1.4;           // What a mask costs PyTorch's kernels beyond what it costs Keel's.
 constexpr double kSlowPenalty = 4;
 
-// Fitted to 325 shapes, with 8 to 40 heads and 16 to 32,768 rows, on an H100 SXM with torch 2.11.
+// Fitted to 691 shapes, with 8 to 56 heads and 16 to 32,768 rows, on an H100 SXM with torch 2.11.
 // clang-format off
 constexpr std::array<Weights, 3> kH100 = {{
-    {{10.3, 3.97, 1.56e-4, 4.52, 6.15e-3}, {4.98, 1.08, 8.11e-3, 1.51e-4, 7.76e-6}},
-    {{0.97, 15.6, 2.98e-4, 7.05, 7.41e-3}, {4.72, 1.36, 1.09e-2, 1.08e-3, 1.05e-5}},
-    {{24.5, 19.1, 6.89e-4, 8.15, 2.79e-2}, {4.00, 4.01, 2.01e-2, 1.93e-3, 0}},
+    {{2.84, 10.2, 1.47e-4, 4.97, 6.08e-3, 2.65e-4}, {4.83, 1.17, 8.24e-3, 7.41e-6, 4.11e-6}},
+    {{5.35, 9.76, 2.86e-4, 7.37, 7.35e-3, 3.48e-4}, {4.52, 1.63, 1.10e-2, 9.01e-4, 9.98e-6}},
+    {{16.7, 17.1, 5.88e-4, 9.79, 2.76e-2, 9.29e-4}, {4.64, 3.91, 2.00e-2, 1.97e-3, 1.27e-5}},
 }};
 // clang-format on
 
@@ -43,7 +43,7 @@ Weights reasoned(const DeviceInfo& card, const Machine& machine, int dim) {
 std::size_t size_class(const Plan& plan) { return plan.kernel().variant.format.dim / 128; }
 
 // The call; each group; each key quantised while no attention runs; each wave; each key that a wave attends with 128
-// rows.
+// rows; each partial row merged.
 Terms int8_terms(const Plan& plan, const Shape& shape, const Machine& machine) {
   const Variant& variant = plan.kernel().variant;
   const Schedule& schedule = plan.schedule();
@@ -61,8 +61,10 @@ Terms int8_terms(const Plan& plan, const Shape& shape, const Machine& machine) {
         lead.blocks == 0 ? 0 : (machine.multiprocessors - lead.blocks) * keys / kPackToAttendTime;
     return std::max(slots * shape.keys - hidden, lead.slots * shape.keys);
   });
-  return {1, static_cast<double>(ceil_div(shape.slots(), schedule.group_slots)), quantised, waves,
-          waves * static_cast<double>(keys) * variant.block_rows() / kPyTorchBlockRows};
+  const std::int64_t merged = schedule.splits > 1 ? schedule.splits * shape.batch * shape.heads * shape.queries : 0;
+  return {
+      1,     static_cast<double>(ceil_div(shape.slots(), schedule.group_slots)),           quantised,
+      waves, waves * static_cast<double>(keys) * variant.block_rows() / kPyTorchBlockRows, static_cast<double>(merged)};
 }
 
 // The call; each wave; each key that a wave attends; the same with no idle multiprocessors; each key read.
@@ -94,7 +96,7 @@ Terms fit(const std::vector<Terms>& rows) {
       slope += row.at(which) * (1 - dot(row, weights));
       curvature += row.at(which) * row.at(which);
     }
-    weights.at(which) = std::max(weights.at(which) + slope / curvature, 0.0);
+    if (curvature > 0) weights.at(which) = std::max(weights.at(which) + slope / curvature, 0.0);
   }
   return weights;
 }

@@ -16,7 +16,7 @@ struct Timing {
 // Each path's time is a weighted sum of a few counts, such as waves of blocks, with weights for each padded head size.
 class SpeedModel {
  public:
-  using Terms = std::array<double, 5>;
+  using Terms = std::array<double, 6>;
   struct Weights {
     Terms int8;
     Terms pytorch;

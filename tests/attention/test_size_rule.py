@@ -38,8 +38,8 @@ def test_the_rule_differs_between_cards():
 
 
 def test_keys_that_fill_no_whole_tile_count_against_cudnn():
-    assert not uses_int8(built_in(H100), 32, 6_000, 1_152)
-    assert uses_int8(built_in(H100), 32, 6_000, 1_200)
+    assert not uses_int8(built_in(H100), 24, 8_192, 1_152, dim=64)
+    assert uses_int8(built_in(H100), 24, 8_192, 1_151, dim=64)
 
 
 @pytest.fixture
