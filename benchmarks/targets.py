@@ -104,14 +104,12 @@ def long() -> None:
     verdict("its error in sampled rows, %", 100 * inputs.sampled_error(out, q, k, v), most=1.9)
 
 
-def host() -> None:
+def overheads() -> None:
     short = Case(2, 128, 128, 128).make(GPU)
     verdict("host time of a call, microseconds", host_microseconds(INT8, *short), most=30)
     print(f"       PyTorch's own: {host_microseconds(scaled_dot_product_attention, *short):.3g}")
     print(f"       flux, which takes two launches more: {host_microseconds(INT8, *SHAPES['flux'].make(GPU)):.3g}")
 
-
-def quantising() -> None:
     source = torch.randn(1 << 28, device=GPU)
     copy_rate = 2 * source.nbytes / ms(torch.empty_like(source).copy_, source)
     for shape in ("h3", "h3-window", "h3-limit", "flux"):
@@ -182,8 +180,8 @@ def accuracy() -> None:
             print(f"       {suite.describe(row)}")
 
 
-# The profiler slows every later launch, so `quantising` comes last.
-SECTIONS = {section.__name__: section for section in (speed, masks, uneven, long, host, auto, accuracy, quantising)}
+# The profiler slows every later launch, so it comes last.
+SECTIONS = {section.__name__: section for section in (speed, masks, uneven, long, auto, accuracy, overheads)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

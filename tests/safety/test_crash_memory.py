@@ -106,6 +106,12 @@ def test_error_700_asks_for_a_restart_and_then_means_safe_mode(gpu, failure):
     assert backend == "pytorch" and "CUDA error 700" in notice
 
 
+def test_a_prepared_call_asks_the_gate_each_time(gpu, kernels):
+    prepare = f"may_run = gate.admitter(0, {kernels[0]!r}); safety.begin_prompt()"
+    assert gpu.run(f"{prepare}; say(may_run()); attend(); gate.note_fault(0, 700); say(may_run())") == [True, False]
+    assert gpu.run(f"{prepare}; say(may_run())\nwith safety.unguarded(): say(may_run())") == [False, True]
+
+
 def test_an_error_that_aimdo_logs_and_survives_is_no_incident(gpu):
     script = "safety.begin_prompt(); attend(); safety.note_log('aimdo: CUDA API FAILED (999): x'); say(attend())"
     assert gpu.run(script) == ["int8"]
