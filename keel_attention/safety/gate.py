@@ -53,23 +53,24 @@ def safe_mode_reason(device: int) -> str | None:
     return refusal(device, "")
 
 
-def noter(
+def note_call(
     device: int | None,
     backend: str,
     kernel: str | None,
     shape: tuple[int, ...],
     scratch_bytes: int,
     fallback_reason: str | None,
-) -> Callable[[], object]:
-    """What to call just before each such attention call. `kernel` names the INT8 kernel, if there is one."""
+) -> None:
+    """Call just before attention runs. `kernel` names the INT8 kernel, if there is one."""
+    if watch := monitor():
+        watch.note_call(device, backend, kernel, shape, scratch_bytes, fallback_reason)
+
+
+def noter(*facts: Any) -> Callable[[], object]:
+    """For a call that is made often: `note_call` with these arguments, and the monitor looked up once."""
     if (watch := monitor()) is None:
         return lambda: None
-    return functools.partial(watch.note_call, device, backend, kernel, shape, scratch_bytes, fallback_reason)
-
-
-def note_call(*facts: Any) -> None:
-    """`noter` for a single call."""
-    noter(*facts)()
+    return functools.partial(watch.note_call, *facts)
 
 
 def note_foreign_int8(device: int | None, name: str, shape: tuple[int, ...]) -> None:
