@@ -8,10 +8,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from .. import command_line
 from .evidence.model import number
 from .evidence.timestamps import format_time
 from .fatal_errors import UNKNOWN_ERROR, name_error
-from .privacy import command
 
 Facts = dict[str, Any]
 
@@ -147,17 +147,17 @@ def limit_step(device: Facts) -> str:
 
 
 def soak_step() -> str:
-    return f"Try the card under sustained INT8 load, without ComfyUI: `{command()} soak`"
+    return f"Try the card under sustained INT8 load, without ComfyUI: `{command_line('soak')}`"
 
 
 def incident_steps(incident: Facts) -> list[str]:
     device, kind = part(incident, "device"), incident.get("kind")
-    lift = f"use lift_incident on the Attention Diagnostics (Keel) node, or run `{command()} reset`"
+    lift = f"use lift_incident on the Attention Diagnostics (Keel) node, or run `{command_line('reset')}`"
     if kind == "process_died":
         return []
     if kind == "unreadable":
         return ["Give this user access to the state folder, or set KEEL_HOME to another."]
-    steps = [f"See the order of events: `{command()} analyze`"]
+    steps = [f"See the order of events: `{command_line('analyze')}`"]
     if kind != "damaged":
         if kind != "fatal_error" or error_code(incident) == UNKNOWN_ERROR:
             steps.append(limit_step(device))

@@ -8,11 +8,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, native, size_rule
+from .. import __version__, command_line, native, size_rule
 from ..errors import NativeUnavailable
 from . import advice, history, prompts, report_text
 from .advice import Facts
-from .privacy import command, printable, redact
+from .privacy import printable, redact
 from .state import device_uuids, home, monitor, refresh, sampler
 
 
@@ -37,7 +37,7 @@ def _verdict(state: str, text: str, *steps: str) -> Facts:
 def _judge_kernels(device: Facts, unsupported: str) -> Facts:
     if unsupported:
         return _verdict("unsupported", f"PyTorch attention only: {unsupported}.")
-    results, retest = device["kernels"].values(), f"`{command()} selftest`"
+    results, retest = device["kernels"].values(), f"`{command_line('selftest')}`"
     if failed := [result for result in results if result["state"] == "failed"]:
         reason = failed[0].get("reason")
         return _verdict(
@@ -56,7 +56,7 @@ def _judge(device: Facts, status: Facts, all_is_well: bool) -> Facts:
     """`all_is_well` says that nothing else in the report asks for the user's attention."""
     verdict = _judge_kernels(device, device.pop("unsupported"))
     if fault := status["faults"][device["index"]]:
-        step = f"Then see the order of events: `{command()} analyze`"
+        step = f"Then see the order of events: `{command_line('analyze')}`"
         return _verdict("faulted", f"Stopped. {advice.describe_fault(fault)}", step)
     if device["state"] == "lost":
         return _verdict("faulted", "Lost: the card does not answer.", "Reboot the machine.")

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from .. import command_line
 from ..errors import DeviceFault
 from .advice import describe_fault
-from .privacy import command
 from .self_tests import wait_for_self_tests
 from .state import informed_monitor, monitor, probe
 
@@ -54,7 +54,7 @@ def refusal(device: int, kernel: str) -> str | None:
     if admission == _FAULTED:
         raise DeviceFault(_fault_message(device))
     if admission == _SAFE_MODE:
-        return f"GPU {device} is in safe mode after an incident. See `{command()} report`"
+        return f"GPU {device} is in safe mode after an incident. See `{command_line('report')}`"
     return None if admission == _ALLOWED else str(reason)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .. import ENTRY_POINT, command_line, python_command
+from .. import ENTRY_POINT, python_command
 from ..freshness import ROOT
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
@@ -32,11 +32,6 @@ def printable(value: Any) -> Any:
 
 
 @functools.cache
-def command() -> str:
-    """How this user runs the command line, without the subcommand."""
-    return command_line()
-
-
 def anonymous_argument(argument: str, windows: bool = sys.platform == "win32") -> str:
     """Quoted for the shell, with its variables for the home folder and the user's name where they hold just that."""
     variables = ("USERPROFILE", "USERNAME") if windows else ("HOME", "USER")

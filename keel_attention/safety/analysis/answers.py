@@ -1,10 +1,10 @@
 """The three questions. Each answer is what the files show, or that they cannot tell."""
 
+from ... import command_line
 from .. import advice
 from ..evidence.model import MEASURES, Event, Render, Source
 from ..evidence.timestamps import format_time
 from ..fatal_errors import UNKNOWN_ERROR
-from ..privacy import command
 from .case import Answer, Case
 
 _CANNOT_TELL = "These files cannot tell"
@@ -194,7 +194,7 @@ def _place_aimdo(case: Case, source: Source, line: Event) -> dict[str, str]:
 def next_steps(case: Case, card: advice.Facts, int8: str) -> list[str]:
     steps = []
     if case.kind == "fatal_error":
-        steps.append(f"Restart ComfyUI, and check the kernels: `{command()} selftest`")
+        steps.append(f"Restart ComfyUI, and check the kernels: `{command_line('selftest')}`")
     elif case.failures:
         if case.kind in ("lost", "probably_lost"):
             steps.append("Reboot, if nvidia-smi still does not list the card.")
