@@ -112,13 +112,15 @@ struct Routing {
   std::int32_t exact_tiles = 0;   // The first tiles of the grouped order, which every block keeps.
   std::int32_t exact_blocks = 0;  // Its first blocks, which keep every tile.
   std::int32_t pilot_size = 0;    // In rows.
+  std::int32_t pilot_rounds = 0;  // How many pilots each head has. The first chooses its cut.
+  std::int32_t round = 0;         // The pilot that this launch runs.
   std::uint32_t wave_blocks = 0;  // The attention blocks that the card runs at one time.
   std::int32_t depth = 0;         // Of the halving that this launch does.
 
   // Kept until the slots have been attended.
   std::uint32_t* orders = nullptr;      // [slots][keys, then each head's queries]: the row at each grouped position.
   float* variances = nullptr;           // [slots][runs]: of a logit within the run.
-  std::uint32_t* pilot_rows = nullptr;  // [heads][pilot size]
+  std::uint32_t* pilot_rows = nullptr;  // [heads][pilot rounds][pilot size]
   Pilot* pilots = nullptr;              // The same.
 
   // Only while grouping.

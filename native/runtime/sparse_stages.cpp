@@ -34,6 +34,10 @@ Params alone(const Params& p) {
   return local;
 }
 
+std::int64_t pilot_rows_per_slot(const Params& p) {
+  return std::int64_t{p.shape.sharing()} * p.sparse.pilot_rounds * p.sparse.pilot_size;
+}
+
 View view_of(float* data, std::int64_t rows, std::int64_t columns) {
   return {reinterpret_cast<std::byte*>(data), 0, rows * columns * 4, columns * 4, 4, DType::kFloat32, true};
 }
@@ -44,6 +48,7 @@ void describe(Params& p, const Sparsity& sparsity, std::int64_t wave_blocks) {
   p.sparse.wave_blocks = static_cast<std::uint32_t>(wave_blocks);
   p.sparsity = sparsity;
   p.sparse.pilot_size = pilot_size(p.shape.queries);
+  p.sparse.pilot_rounds = pilot_rounds(p.shape);
   p.slot_tiles = p.tiles + ceil_div(p.tiles * kRunsPerTile, kTileKeys);
   p.sparse.exact_tiles = ceil_div(exact_rows(sparsity, static_cast<int>(p.shape.keys)), kTileKeys);
   p.sparse.exact_blocks = ceil_div(exact_rows(sparsity, static_cast<int>(p.shape.queries)), p.block_rows);
@@ -53,8 +58,8 @@ void lay_out_lasting(Params& p, Arena& arena, std::int64_t slots) {
   arena.take(p.sparse.outcomes, p.shape.batch * p.shape.heads);
   arena.take(p.sparse.orders, slots * ordered_rows(p));
   arena.take(p.sparse.variances, slots * runs_of(p));
-  arena.take(p.sparse.pilot_rows, slots * p.shape.sharing() * p.sparse.pilot_size);
-  arena.take(p.sparse.pilots, slots * p.shape.sharing() * p.sparse.pilot_size);
+  arena.take(p.sparse.pilot_rows, slots * pilot_rows_per_slot(p));
+  arena.take(p.sparse.pilots, slots * pilot_rows_per_slot(p));
 }
 
 void lay_out_grouping(Params& p, Arena& arena, std::int64_t slots) {
@@ -91,8 +96,8 @@ void move_to_group(Params& p, std::int64_t slots) {
   p.sparse.outcomes += std::int64_t{p.first_slot} * p.shape.sharing();
   p.sparse.orders += slots * ordered_rows(p);
   p.sparse.variances += slots * runs_of(p);
-  p.sparse.pilot_rows += slots * p.shape.sharing() * p.sparse.pilot_size;
-  p.sparse.pilots += slots * p.shape.sharing() * p.sparse.pilot_size;
+  p.sparse.pilot_rows += slots * pilot_rows_per_slot(p);
+  p.sparse.pilots += slots * pilot_rows_per_slot(p);
 }
 
 void group_rows(const Params& p, const Launcher& launch) {
@@ -113,7 +118,7 @@ void group_rows(const Params& p, const Launcher& launch) {
   }
   const std::int64_t units = std::max<std::int64_t>(p.tiles, p.row_blocks);
   launch({"group", "halve_unit", grid(lists * units, 32, false, kUnitSampleBytes + p.block_rows * kUnitRowBytes)}, p);
-  launch({"group", "draw", grid(heads_of(p), p.sparse.pilot_size)}, p);
+  launch({"group", "draw", grid(std::int64_t{heads_of(p)} * p.sparse.pilot_rounds, p.sparse.pilot_size)}, p);
 }
 
 void pack_tiles(const Params& p, const Launcher& launch) {
@@ -150,10 +155,11 @@ void route(const Params& p, const Launcher& launch) {
   Params pilot = p;
   pilot.lse = nullptr;
   const std::int64_t jobs = ceil_div(p.tiles, kPilotTiles) + summary_tiles(p);
-  launch({"route", by_size(p, "pilot_64", "pilot_128"), sweep(jobs * (p.sparse.pilot_size / kRoutingRows))}, pilot);
-
-  launch({"route", "ladder", grid(heads * p.sparse.pilot_size, kLevels)}, p);
-  launch({"route", "cut", grid(heads, kCutThreads)}, p);
+  for (; pilot.sparse.round < p.sparse.pilot_rounds; ++pilot.sparse.round) {
+    launch({"route", by_size(p, "pilot_64", "pilot_128"), sweep(jobs * (p.sparse.pilot_size / kRoutingRows))}, pilot);
+    launch({"route", "ladder", grid(heads * p.sparse.pilot_size, kLevels)}, pilot);
+    launch({"route", "cut", grid(heads, kCutThreads)}, pilot);
+  }
   launch({"route", "select", grid(ceil_div<std::int64_t>(heads * p.row_blocks, kSelectThreads / 32), kSelectThreads)},
          p);
 }

@@ -262,8 +262,11 @@ def test_it_compiles_and_is_audited(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel", SPARSE_KERNELS, ids=lambda kernel: kernel["name"])
 def test_every_sparse_kernel_follows_the_cpu_reference(kernel):
-    """Rounding sends a few rows to other tiles, so the two agree in how many they keep, not in their bits."""
-    qkv = list(make("video", 6000, 9000, heads=3, dim=kernel["dim"]))
+    """Rounding sends a few rows to other tiles, so the two agree in how many they keep, not in their bits.
+
+    It changes the pilot's rows too, and with them one head's density by about a fifth. So this takes many heads.
+    """
+    qkv = list(make("video", 6000, 9000, heads=16, dim=kernel["dim"]))
     options = {"backend": "int8", "kernel": kernel["name"], "sparse": Sparse(tolerance=0.03)}
     _, on_cpu = audited(attention, *qkv, **options)
     qkv = [x.cuda() for x in qkv]

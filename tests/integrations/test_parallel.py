@@ -1,6 +1,7 @@
 """`parallel.attention` on real processes, against one process's `attention` on all the rows."""
 
 import itertools
+import math
 from unittest import mock
 
 import pytest
@@ -200,9 +201,14 @@ def test_sparse_and_its_audit(processes, device):
     shape, reason, density, error, head_errors = figures[0]
     assert (shape, reason) == (entries[0].shape, None)
     assert density < 0.9
-    assert [density, error, *head_errors] == pytest.approx(
-        [entries[0].density, entries[0].error, *entries[0].head_errors], rel=1e-3
-    )
+    assert density == pytest.approx(entries[0].density, rel=1e-3)
+
+    # Each step attended to one head, and a call's estimates rest on more rows the fewer heads it has.
+    with audit() as steps:
+        for head in range(3):
+            in_one_process(device, *(x[:, [head]] for x in qkv), **options)
+    expected = [step.error for step in steps]
+    assert [error, *head_errors] == pytest.approx([math.hypot(*expected) / math.sqrt(3), *expected], rel=1e-3)
 
 
 def test_the_audit_says_why_a_sparse_call_ran_dense(processes):

@@ -19,7 +19,8 @@ class Ladder {
     const int own = static_cast<int>(threadIdx.x);
     const Probe* in_full = probes_of(p, head, pilot, false);
     const Probe* summarised = probes_of(p, head, pilot, true);
-    const std::uint8_t* levels = levels_of(p, head, p.sparse.pilots[blockIdx.x].row_block);
+    const Pilot& drawn = p.sparse.pilots[first_pilot(p, head) + pilot];
+    const std::uint8_t* levels = levels_of(p, head, drawn.row_block);
     KEEL_UNROLLED for (auto& row : changes) row[own] = 0;
 
     float top[1] = {kLowestLogit};
@@ -68,7 +69,7 @@ class Ladder {
     }
     full.mass = sums[kSketchSize];
     change.mass = change_in(kSketchSize);
-    p.sparse.ladders[blockIdx.x * kLevels + own] = p.sparse.pilots[blockIdx.x].weight * rung_of(own, full, change);
+    p.sparse.ladders[blockIdx.x * kLevels + own] = drawn.weight * rung_of(own, full, change);
   }
 
  private:
@@ -121,7 +122,7 @@ KEEL_DEVICE void choose_cut(const Params& p) {
     histogram[threadIdx.x] = p.sparse.histograms[blockIdx.x * kLevels + threadIdx.x];
   }
   __syncthreads();
-  if (threadIdx.x == 0) p.sparse.outcomes[blockIdx.x] = outcome_of(p, rungs, histogram);
+  if (threadIdx.x == 0) judge_pilot(p, rungs, histogram, p.sparse.outcomes[blockIdx.x]);
 }
 
 // A warp takes a block of queries. A tile of summaries is visited if any of its 32 tiles is summarised.

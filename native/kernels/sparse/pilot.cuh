@@ -20,7 +20,7 @@ class Piloting {
     const std::uint32_t head = blockIdx.x / parts % heads_of(p);
     const int job = static_cast<int>(blockIdx.x / parts / heads_of(p));
     const int summary = job - ceil_div(p.tiles, kPilotTiles);
-    Work work = Work::of_head(p, head, p.sparse.pilot_rows + head * p.sparse.pilot_size);
+    Work work = Work::of_head(p, head, p.sparse.pilot_rows + first_pilot(p, head));
     work.first_row = std::int64_t{blockIdx.x % parts} * kRoutingRows;
     Sweep<kDim> sweep(p, work, summary >= 0 ? p.tiles + summary : job * kPilotTiles);
     Piloting pilot(p, work, head, summary >= 0);
@@ -57,7 +57,7 @@ class Piloting {
       signs_[r] = {};
       signs_[r].apply(weights, [](float, float weight) { return weight * kLift; });
       KEEL_UNROLLED for (int i = 0; i < Row<kDim>::kSize; ++i) {
-        signs_[r].x[i] *= sketch_sign(row, quad_lane(), i);
+        signs_[r].x[i] *= sketch_sign(p, row, quad_lane(), i);
         offsets_[r][i % 2] += signs_[r].x[i] * (kUnitFraction / kLift);
       }
     }

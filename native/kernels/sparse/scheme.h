@@ -134,6 +134,19 @@ struct Pilot {
 
 KEEL_SHARED int pilot_size(std::int64_t queries) { return queries < 24576 ? 256 : 512; }
 
+// One pilot says little of a head whose error lies in a few rows, and only many heads even that out. So a call with few
+// heads draws more pilots. They refine the estimate and leave the cut, so a head's output is the same in any call.
+KEEL_SHARED int pilot_rounds(const Shape& shape) {
+  constexpr std::int64_t kFewestRows = 2048;
+  const std::int64_t rows = shape.queries < kFewestRows ? shape.queries : kFewestRows;
+  return static_cast<int>(ceil_div(rows, shape.batch * shape.heads * pilot_size(shape.queries)));
+}
+
+// Where a head's pilot for this round starts in `Routing::pilots` and `pilot_rows`.
+KEEL_SHARED std::uint32_t first_pilot(const Params& p, std::uint32_t local_head) {
+  return (local_head * p.sparse.pilot_rounds + p.sparse.round) * p.sparse.pilot_size;
+}
+
 // Finds where the running sum of `count` terms passes `target`, and takes those before that from it. The loop has no
 // exit, so that its loads can overlap.
 template <class Term>
@@ -150,7 +163,10 @@ KEEL_SHARED int find_passing(int count, float& target, Term term) {
 }
 
 // Importance sampling: the grouped order is cut into stretches of equal chance, and the `index`th gives one row.
-KEEL_SHARED void draw_pilot(const Params& p, std::uint32_t local_head, int index) {
+// `pilot` counts each head's rounds, which take their rows evenly spaced within the stretch.
+KEEL_SHARED void draw_pilot(const Params& p, std::uint32_t pilot, int index) {
+  const auto rounds = static_cast<std::uint32_t>(p.sparse.pilot_rounds);
+  const std::uint32_t local_head = pilot / rounds;
   const RowList list = RowList::of_head(p, local_head);
   const auto blocks = static_cast<int>(p.row_blocks);
   const auto block_oddity = [&](int block) { return oddities_of(p, list, block)[p.block_rows]; };
@@ -159,7 +175,8 @@ KEEL_SHARED void draw_pilot(const Params& p, std::uint32_t local_head, int index
   const float each = (total > 0 ? kEvenDraws : 1) / static_cast<float>(list.rows);
   const float per_oddity = total > 0 ? (1 - kEvenDraws) / total : 0;
 
-  const float jitter = static_cast<float>(static_cast<std::uint32_t>(index + 1) * 0x9E3779B9U >> 8U) * 0x1p-24F;
+  const std::uint32_t place = static_cast<std::uint32_t>(index + 1) * 0x9E3779B9U + ~0U / rounds * (pilot % rounds);
+  const float jitter = static_cast<float>(place >> 8U) * 0x1p-24F;
   float target = (static_cast<float>(index) + jitter) / static_cast<float>(p.sparse.pilot_size);
   const float each_block = each * static_cast<float>(p.block_rows);
   const int block = find_passing(blocks, target, [&](int i) { return block_oddity(i) * per_oddity + each_block; });
@@ -167,7 +184,7 @@ KEEL_SHARED void draw_pilot(const Params& p, std::uint32_t local_head, int index
   const int first = block * p.block_rows;
   const int row = find_passing(list.rows - first < p.block_rows ? list.rows - first : p.block_rows, target, chance);
 
-  const std::int64_t at = std::int64_t{local_head} * p.sparse.pilot_size + index;
+  const std::int64_t at = std::int64_t{pilot} * p.sparse.pilot_size + index;
   p.sparse.pilot_rows[at] = list.order(p)[first + row];
   p.sparse.pilots[at] = {static_cast<std::uint32_t>(block),
                          1 / (chance(row) * static_cast<float>(p.sparse.pilot_size))};
@@ -176,8 +193,9 @@ KEEL_SHARED void draw_pilot(const Params& p, std::uint32_t local_head, int index
 KEEL_SHARED constexpr int sketch_index(int channel) { return channel % 32 / 8 * 2 + channel % 2; }
 
 // The sign in a pilot row's sketch of the `index`th channel that a lane of a quad holds. See Row.
-KEEL_SHARED float sketch_sign(int row, int lane, int index) {
-  std::uint32_t hash = static_cast<std::uint32_t>(row * 4 + lane + 1) * 0x9E3779B9U;
+KEEL_SHARED float sketch_sign(const Params& p, int row, int lane, int index) {
+  std::uint32_t hash = static_cast<std::uint32_t>((p.sparse.round * p.sparse.pilot_size + row) * 4 + lane + 1);
+  hash *= 0x9E3779B9U;
   hash = (hash ^ (hash >> 15U)) * 0x85EBCA6BU;
   hash = (hash ^ (hash >> 13U)) * 0xC2B2AE35U;
   return ((hash ^ (hash >> 16U)) >> index & 1U) != 0 ? -1.F : 1.F;
@@ -261,7 +279,22 @@ KEEL_SHARED float cut_for_tolerance(const Rung* rungs, float tolerance) {
   return static_cast<float>(level) + (above < 1.5F * below ? (allowed - below) / (above - below) : 0);
 }
 
-KEEL_SHARED Outcome outcome_of(const Params& p, Rung* rungs, const std::uint32_t* histogram) {
+// The square of a head's relative error at `cut`.
+KEEL_SHARED float squared_error_at(const Rung* rungs, float cut) {
+  const int level = static_cast<int>(cut);
+  const float part = cut - static_cast<float>(level);
+  const float squared = (level > 1 ? (1 - part) * rungs[level].sum : 0) + (part > 0 ? part * rungs[level + 1].sum : 0);
+  return squared == 0 ? 0 : squared / rungs[0].sum;
+}
+
+// Takes a round's pilot into the head's outcome.
+KEEL_SHARED void judge_pilot(const Params& p, Rung* rungs, const std::uint32_t* histogram, Outcome& outcome) {
+  if (p.sparse.round > 0) {
+    const auto earlier = static_cast<float>(p.sparse.round);
+    outcome.error =
+        sqrtf((earlier * outcome.error * outcome.error + squared_error_at(rungs, outcome.cut)) / (earlier + 1));
+    return;
+  }
   add_unseen_jumps(rungs);
   const Sparsity& sparsity = p.sparsity;
   float cut = cut_for_density(histogram, sparsity.density > 0 ? sparsity.density : kLowestDensity);
@@ -269,12 +302,9 @@ KEEL_SHARED Outcome outcome_of(const Params& p, Rung* rungs, const std::uint32_t
     cut = fminf(cut, cut_for_tolerance(rungs, sparsity.tolerance));
     if (cut < cut_for_density(histogram, kHighestDensity)) cut = 1;
   }
-  const int level = static_cast<int>(cut);
-  const float part = cut - static_cast<float>(level);
-  const float squared = (level > 1 ? (1 - part) * rungs[level].sum : 0) + (part > 0 ? part * rungs[level + 1].sum : 0);
   std::uint32_t load = 0;
-  for (int each = 1; each < kLevels; ++each) load += each > level ? histogram[each] : 0;
-  return {cut, squared == 0 ? 0 : sqrtf(squared / rungs[0].sum), 0, load};
+  for (int level = 1; level < kLevels; ++level) load += level > static_cast<int>(cut) ? histogram[level] : 0;
+  outcome = {cut, sqrtf(squared_error_at(rungs, cut)), 0, load};
 }
 
 }  // namespace keel::sparse

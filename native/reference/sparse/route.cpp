@@ -52,7 +52,8 @@ void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
   const Probe* in_full = probes_of(p, head, pilot, false);
   const Probe* summarised = probes_of(p, head, pilot, true);
   const std::int64_t index = std::int64_t{head} * p.sparse.pilot_size + pilot;
-  const std::uint8_t* levels = levels_of(p, head, p.sparse.pilots[index].row_block);
+  const Pilot& drawn = p.sparse.pilots[first_pilot(p, head) + pilot];
+  const std::uint8_t* levels = levels_of(p, head, drawn.row_block);
   float top = kLowestLogit;
   for (int tile = 0; tile < p.tiles; ++tile)
     top = std::fmax(top, std::fmax(in_full[tile].log_mass, summarised[tile].log_mass));
@@ -60,7 +61,7 @@ void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
   for (int tile = 0; tile < p.tiles; ++tile) add(full, in_full[tile], top, 1);
   Sums change{};
   for (int cut = 0; cut < kLevels; ++cut) {
-    p.sparse.ladders[index * kLevels + cut] = p.sparse.pilots[index].weight * rung_of(cut, full, change);
+    p.sparse.ladders[index * kLevels + cut] = drawn.weight * rung_of(cut, full, change);
     for (int tile = 0; tile < p.tiles && cut != kHiddenLevel; ++tile) {
       if (levels[tile] != cut) continue;
       add(change, summarised[tile], top, 1);
@@ -72,8 +73,8 @@ void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
 }  // namespace
 
 void draw_pilots(const Params& p) {
-  for (std::uint32_t head = 0; head < heads_of(p); ++head) {
-    for (int pilot = 0; pilot < p.sparse.pilot_size; ++pilot) draw_pilot(p, head, pilot);
+  for (std::uint32_t pilot = 0; pilot < heads_of(p) * p.sparse.pilot_rounds; ++pilot) {
+    for (int index = 0; index < p.sparse.pilot_size; ++index) draw_pilot(p, pilot, index);
   }
 }
 
@@ -100,7 +101,7 @@ void rank_tiles(const Params& p) {
 void run_pilot(const Params& p) {
   Tile tile;
   for (std::uint32_t head = 0; head < heads_of(p); ++head) {
-    const Work work = Work::of_head(p, head, p.sparse.pilot_rows + std::size_t{head} * p.sparse.pilot_size);
+    const Work work = Work::of_head(p, head, p.sparse.pilot_rows + first_pilot(p, head));
     const float* statistics = format_of(p).statistics(p, work.slot);
     std::vector<QuantisedQuery> queries;
     std::vector<Row> signs(p.sparse.pilot_size);
@@ -108,7 +109,7 @@ void run_pilot(const Params& p) {
       queries.emplace_back(p, work, pilot);
       for (int c = 0; c < p.padded_dim; ++c)
         signs[pilot][c] =
-            sketch_sign(pilot, c % 32 / 8, c / 32 * 8 + c % 8) * statistics[kValueWeight * p.padded_dim + c];
+            sketch_sign(p, pilot, c % 32 / 8, c / 32 * 8 + c % 8) * statistics[kValueWeight * p.padded_dim + c];
     }
     for (int index = 0; index < p.slot_tiles; ++index) {
       tile.unpack(p, work.slot, index);
@@ -148,7 +149,7 @@ void choose_cuts(const Params& p) {
       }
       rungs.at(cut) = Rung::of(p, sum, squares, jump);
     }
-    p.sparse.outcomes[head] = outcome_of(p, rungs.data(), p.sparse.histograms + std::size_t{head} * kLevels);
+    judge_pilot(p, rungs.data(), p.sparse.histograms + std::size_t{head} * kLevels, p.sparse.outcomes[head]);
   }
 }
 
