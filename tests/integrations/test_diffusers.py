@@ -192,13 +192,26 @@ def test_a_bad_option_changes_nothing():
     assert backends(run) == 2 * ["int8"]
 
 
+def gathered(tensor, gather_dim, group):
+    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, tensor.contiguous())
+    return torch.cat(parts, gather_dim)
+
+
 @contextlib.contextmanager
 def context_parallel(model, device, **degrees):
-    """diffusers asks for an accelerator even when it is given a mesh of CPUs."""
+    """diffusers asks for an accelerator even when it is given a mesh of CPUs.
+
+    It joins the output by PyTorch's functional all-gather, which crashes on gloo with CUDA tensors (torch 2.11).
+    """
     config = diffusers.ContextParallelConfig(**degrees)
     config.mesh = dist.init_device_mesh(device, config.mesh_shape, mesh_dim_names=config.mesh_dim_names)
     answers = {"device_count": lambda: 1, "current_accelerator": lambda: torch.device("cpu")}
-    with mock.patch.multiple(torch.accelerator, **answers) if device == "cpu" else contextlib.nullcontext():
+    with contextlib.ExitStack() as patches:
+        if device == "cpu":
+            patches.enter_context(mock.patch.multiple(torch.accelerator, **answers))
+        elif dist.get_backend() == "gloo":
+            patches.enter_context(mock.patch("torch.distributed._functional_collectives.all_gather_tensor", gathered))
         model.enable_parallelism(config=config)
         yield
 
