@@ -40,9 +40,12 @@ struct ScaledHalves {
     exponent = max(exponent, __shfl_xor_sync(kWholeWarp, exponent, 1));
     exponent = max(exponent, __shfl_xor_sync(kWholeWarp, exponent, 2));
     const float factor = __uint_as_float((2 * 127 + 14 - exponent) << 23U);
-    word = pack_float16(low * factor, high * factor);
+    word = pack_float16(cut(low) * factor, cut(high) * factor);
     unit = __uint_as_float((exponent - 14) << 23U);
   }
+
+  // TF32 drops the low bits where float16 would round them, and `kRotationGain` counts on that.
+  KEEL_DEVICE static float cut(float x) { return __uint_as_float(__float_as_uint(x) & 0xFFFFE000U); }
 };
 
 // Float16 has TF32's precision but not its range, so each row of `a` and each column of `b` is scaled.
