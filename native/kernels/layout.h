@@ -48,6 +48,7 @@ struct alignas(16) TileHeader {
   float value_scale;
   float bias;  // In log2 units, for every key of the tile.
   std::uint32_t flags;
+  float scaled_origin;  // For `kKeyScales`. See scheme.h.
 };
 
 // Arrays of one float16 for each key, which only flagged tiles read. Scales and biases are relative to the header's.
@@ -74,11 +75,9 @@ struct Format {
   static constexpr int kUnitFractionBytes = 32;  // The header ends with one lane's fractions for a tile that has none.
 
   [[nodiscard]] KEEL_SHARED constexpr int value_bytes() const { return precise ? 2 : 1; }
-  // As many keys as fit 32 KiB, up to 128: three tiles then fit a GeForce card's shared memory.
-  [[nodiscard]] KEEL_SHARED constexpr int keys() const {
-    const int fit = (precise ? 8192 : 16384) / dim;
-    return fit < 128 ? fit : 128;
-  }
+  // Three tiles fit a GeForce card's shared memory. Of `precise` at head size 128 only two do, which is still faster
+  // than tiles of half the size: each tile's product must be widened and added to the sums.
+  [[nodiscard]] KEEL_SHARED constexpr int keys() const { return dim < 256 ? 128 : 64 / value_bytes(); }
   [[nodiscard]] KEEL_SHARED constexpr int pack_threads() const { return 2 * keys(); }
   [[nodiscard]] KEEL_SHARED constexpr int values_offset() const { return keys() * dim; }
   [[nodiscard]] KEEL_SHARED constexpr int header_offset() const { return keys() * dim * (1 + value_bytes()); }

@@ -50,6 +50,12 @@ KEEL_SHARED float mask_bias(float entry, DType dtype) {
 // A key's own scale as a fraction of its tile's. The margin keeps it large enough once it is rounded to float16.
 KEEL_SHARED float relative_scale(float peak, float largest) { return peak * factor_for(largest, 1.001F) + 0x1p-24F; }
 
+// What the kernels add to scores after each key's own scale. It keeps a row's largest positive nearly always, so that
+// they order as integers, and is so small that even the smallest key's lose no precision.
+KEEL_SHARED float scaled_origin(float smallest_peak, float largest_peak) {
+  return 0x1p22F * relative_scale(fminf(smallest_peak, largest_peak), largest_peak);
+}
+
 // Only the masked kernels read folded biases.
 KEEL_SHARED bool folds_biases(const Params& p) { return p.mask_form == MaskForm::kPerKey && !p.sparsity.wanted(); }
 

@@ -43,28 +43,29 @@ struct NamedVariant {
 // A call gets the first kernel here that fits it and the card, unless the user's tuning names another.
 // clang-format off
 inline constexpr auto kVariants = std::to_array<NamedVariant>({
-    // name                     image            family              dim  precise masked warps stages bulk  sparse
-    {"hopper_64",               "hopper_64",    {Family::kHopper,   { 64, false}, false, 12,   4,     true}},
-    {"hopper_64_masked",        "hopper_64",    {Family::kHopper,   { 64, false}, true,  12,   4,     true}},
-    {"hopper_128",              "hopper_128",   {Family::kHopper,   {128, false}, false, 12,   4,     true}},
-    {"hopper_128_masked",       "hopper_128",   {Family::kHopper,   {128, false}, true,  12,   4,     true}},
-    {"portable_64",             "portable_64",  {Family::kPortable, { 64, false}, false, 12,   3,     false}},
-    {"portable_64_masked",      "portable_64",  {Family::kPortable, { 64, false}, true,   8,   3,     false}},
-    {"portable_64_precise",     "portable_64",  {Family::kPortable, { 64, true},  true,   8,   3,     false}},
-    {"portable_128_tma",        "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     true}},
-    {"portable_128",            "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     false}},
-    {"portable_128_masked_tma", "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     true}},
-    {"portable_128_masked",     "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     false}},
-    {"portable_128_precise",    "portable_128", {Family::kPortable, {128, true},  true,   8,   3,     false}},
-    {"portable_256_masked",     "portable_256", {Family::kPortable, {256, false}, true,   8,   3,     false}},
-    {"portable_256_precise",    "portable_256", {Family::kPortable, {256, true},  true,   8,   3,     false}},
+    // name                      image            family              dim  precise masked warps stages bulk  sparse
+    {"hopper_64",                "hopper_64",    {Family::kHopper,   { 64, false}, false, 12,   4,     true}},
+    {"hopper_64_masked",         "hopper_64",    {Family::kHopper,   { 64, false}, true,  12,   4,     true}},
+    {"hopper_128",               "hopper_128",   {Family::kHopper,   {128, false}, false, 12,   4,     true}},
+    {"hopper_128_masked",        "hopper_128",   {Family::kHopper,   {128, false}, true,  12,   4,     true}},
+    {"portable_64",              "portable_64",  {Family::kPortable, { 64, false}, false, 12,   3,     false}},
+    {"portable_64_masked",       "portable_64",  {Family::kPortable, { 64, false}, true,   8,   3,     false}},
+    {"portable_64_precise",      "portable_64",  {Family::kPortable, { 64, true},  true,   8,   3,     false}},
+    {"portable_128_tma",         "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     true}},
+    {"portable_128",             "portable_128", {Family::kPortable, {128, false}, false,  8,   3,     false}},
+    {"portable_128_masked_tma",  "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     true}},
+    {"portable_128_masked",      "portable_128", {Family::kPortable, {128, false}, true,   8,   3,     false}},
+    {"portable_128_precise_tma", "portable_128", {Family::kPortable, {128, true},  true,   8,   2,     true}},
+    {"portable_128_precise",     "portable_128", {Family::kPortable, {128, true},  true,   8,   2,     false}},
+    {"portable_256_masked",      "portable_256", {Family::kPortable, {256, false}, true,   8,   3,     false}},
+    {"portable_256_precise",     "portable_256", {Family::kPortable, {256, true},  true,   8,   3,     false}},
     // Each is named after its dense twin, if it has one.
-    {"hopper_64_sparse",        "hopper_sparse",   {Family::kHopper,   { 64, false}, false, 12, 4,  true,  true}},
-    {"hopper_128_sparse",       "hopper_sparse",   {Family::kHopper,   {128, false}, false, 12, 4,  true,  true}},
-    {"portable_64_tma_sparse",  "portable_sparse", {Family::kPortable, { 64, false}, false,  8, 3,  true,  true}},
-    {"portable_64_sparse",      "portable_sparse", {Family::kPortable, { 64, false}, false,  8, 3,  false, true}},
-    {"portable_128_tma_sparse", "portable_sparse", {Family::kPortable, {128, false}, false,  8, 3,  true,  true}},
-    {"portable_128_sparse",     "portable_sparse", {Family::kPortable, {128, false}, false,  8, 3,  false, true}},
+    {"hopper_64_sparse",         "hopper_sparse",   {Family::kHopper,   { 64, false}, false, 12, 4,  true,  true}},
+    {"hopper_128_sparse",        "hopper_sparse",   {Family::kHopper,   {128, false}, false, 12, 4,  true,  true}},
+    {"portable_64_tma_sparse",   "portable_sparse", {Family::kPortable, { 64, false}, false,  8, 3,  true,  true}},
+    {"portable_64_sparse",       "portable_sparse", {Family::kPortable, { 64, false}, false,  8, 3,  false, true}},
+    {"portable_128_tma_sparse",  "portable_sparse", {Family::kPortable, {128, false}, false,  8, 3,  true,  true}},
+    {"portable_128_sparse",      "portable_sparse", {Family::kPortable, {128, false}, false,  8, 3,  false, true}},
 });
 // clang-format on
 

@@ -31,11 +31,25 @@ def test_a_huge_unattended_value_spoils_nothing(int8, gain):
     assert_attends(int8(q, k, v), q, k, v, bound=0.025)
 
 
-def test_a_huge_unattended_key_in_every_tile_spoils_nothing(int8):
+@pytest.mark.parametrize("backend", ["int8", "precise"])
+@pytest.mark.parametrize("size", [50, 5e4])
+def test_a_huge_unattended_key_in_every_tile_spoils_nothing(int8, backend, size):
     q, k, v = noise(keys=2048)
     q[..., :16] = 2
-    k[:, :, 7::128, :16] = -50
-    assert_attends(int8(q, k, v), q, k, v, bound=0.025)
+    k[:, :, 7::128, :16] = -size
+    assert_attends(int8(q, k, v, backend=backend), q, k, v, bound=0.025)
+
+
+@pytest.mark.parametrize("backend", ["int8", "precise"])
+def test_a_tile_of_uneven_keys_whose_scores_are_all_negative(int8, backend):
+    """One key of each tile is the mean key, so the kernels add next to nothing to make the scores positive."""
+    q, k, v = noise(keys=256, dtype=torch.float32)
+    offset = torch.randn(128).sign() / 2
+    q, k = q - offset, k + offset
+    k[:, :, 5], k[:, :, 9] = 0, 3 * k[:, :, 9]
+    k[:, :, 128:] = -k[:, :, :128]
+    bias = torch.where(torch.arange(256) < 128, 0.0, -6.0).index_fill(0, torch.tensor([5, 137]), -30)
+    assert_attends(int8(q, k, v, bias, backend=backend), q, k, v, bias, bound=0.025)
 
 
 @pytest.mark.parametrize(("keys", "every", "nats"), [(8192, 8192, 9), (512, 512, 8), (77, 77, 7), (2048, 128, 8)])

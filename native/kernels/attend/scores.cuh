@@ -2,64 +2,16 @@
 #pragma once
 
 #include "kernels/attend/mask.cuh"
+#include "kernels/attend/tile.cuh"
 #include "kernels/variants.h"
 
 namespace keel {
-
-// Dot products are summed on top of the bits of this float. They stay under 2^22, so the result is the float
-// `kOrigin + dot` with no conversion, and it still orders as an integer.
-constexpr float kOrigin = 12582912.F;
-constexpr int kOriginBits = 0x4B400000;
 
 // A weight is 2^(score * slope + intercept), which puts each row's largest at 255.
 struct Exponents {
   float slope[2];
   float intercept[2];
   float top[2];  // The logit that 255 stands for, in log2 units.
-};
-
-// A tile in shared memory, as a quad's two rows see it.
-struct Tile {
-  TileHeader header;
-  const std::byte* terms;
-  float unit[2];  // From a dot product to a logit in log2 units.
-
-  KEEL_DEVICE Tile(Format format, const std::byte* stage, const float (&query_scale)[2])
-      : header(*reinterpret_cast<const TileHeader*>(stage + format.header_offset())),
-        terms(stage + format.terms_offset()),
-        unit{query_scale[0] * header.key_scale, query_scale[1] * header.key_scale} {}
-
-  [[nodiscard]] KEEL_DEVICE bool has(std::uint32_t flags) const { return (header.flags & flags) != 0; }
-  // The fractions of this lane's keys.
-  [[nodiscard]] KEEL_DEVICE const uint4* fractions(int keys) const {
-    const int offset =
-        has(kFractions) ? kExcessGainTerm * keys * 2 + quad_lane() * (keys / 4) : -Format::kUnitFractionBytes;
-    return reinterpret_cast<const uint4*>(terms + offset);
-  }
-  [[nodiscard]] KEEL_DEVICE float logit(float score, int row) const {
-    return fmaf(score - kOrigin, unit[row], header.bias);
-  }
-};
-
-// One array of a tile's key terms, as this lane's scores need it.
-class Terms {
- public:
-  KEEL_DEVICE Terms(const std::byte* terms, KeyTerm which, int keys)
-      : runs_(reinterpret_cast<const uint4*>(terms + which * keys * 2) + quad_lane()) {}
-
-  // For this lane's two keys in a band of 8.
-  [[nodiscard]] KEEL_DEVICE std::uint32_t word(int band) const {
-    const uint4 run = runs_[band / 4 * 4];
-    const std::uint32_t words[4] = {run.x, run.y, run.z, run.w};
-    return words[band % 4];
-  }
-  [[nodiscard]] KEEL_DEVICE float2 pair(int band) const { return widen(word(band)); }
-  KEEL_DEVICE static float2 widen(std::uint32_t word) {
-    return {ptx::widen_float16(word), ptx::widen_float16(word >> 16U)};
-  }
-
- private:
-  const uint4* runs_;
 };
 
 // A warp's scores for 16 rows by kKeys. Of every 8 keys, a lane has two neighbours in each of its two rows.
@@ -99,7 +51,25 @@ struct Scores {
     return __int_as_float(max(chains[0], chains[1]));
   }
 
-  // For a tile with no key terms and no mask. Takes each row's `own_largest`.
+  // These two keep the scores' own units and an origin, which is cheaper than `to_logits`. The tile is `after_scales`.
+  KEEL_DEVICE void take_scales(const Tile& tile) {
+    update(Terms(tile.terms, kScaleTerm, kKeys),
+           [&](float score, int, float scale) { return fmaf(score, scale, fmaf(-kOrigin, scale, tile.origin)); });
+  }
+  // One bias is zero, so `kOrigin` keeps a row's largest score positive.
+  KEEL_DEVICE void take_biases(const Tile& tile) {
+    const float per_unit[2] = {ptx::reciprocal(fmaxf(tile.unit[0], kFlattest)),
+                               ptx::reciprocal(fmaxf(tile.unit[1], kFlattest))};
+    update(Terms(tile.terms, kBiasTerm, kKeys),
+           [&](float score, int row, float bias) { return fmaf(bias, per_unit[row], score); });
+  }
+
+  // Whether `plain_exponents` might fail this lane after `take_scales`: its largest is negative, or a key is huge.
+  KEEL_DEVICE static bool beyond_plain(const float (&own)[2], const Tile& tile) {
+    return (__float_as_int(own[0]) | __float_as_int(own[1])) < 0 || fmaxf(tile.unit[0], tile.unit[1]) > kSteepest;
+  }
+
+  // For a tile with no mask. Takes each row's `own_largest`.
   KEEL_DEVICE static Exponents plain_exponents(const float (&own)[2], const Tile& tile) {
     Exponents result;
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
@@ -111,24 +81,42 @@ struct Scores {
     return result;
   }
 
-  // For a tile with key terms or a mask, which applies if `masked`. With `scaled`, each key has its own scale.
-  KEEL_DEVICE Exponents exponents(const Tile& tile, const ScoreMask<kKeys>& mask, bool masked, bool scaled) {
-    const bool as_logits = scaled || (masked && (tile.has(kKeyBiases) || !mask.only_hides()));
-    if (as_logits) {
-      to_logits(tile);
-    } else if (!masked) {
-      // Biases alone are cheaper in the scores' own units. One of them is zero, so the largest score stays positive.
-      const float per_unit[2] = {__fdividef(1, fmaxf(tile.unit[0], kFlattest)),
-                                 __fdividef(1, fmaxf(tile.unit[1], kFlattest))};
-      update(Terms(tile.terms, kBiasTerm, kKeys),
-             [&](float score, int row, float bias) { return fmaf(bias, per_unit[row], score); });
+  // What `plain_exponents` gives, bit for bit, and right also for a row that is `beyond_plain`. Past logits of a
+  // million the slope is still limited: rounding Q and K has then moved them by thousands.
+  [[nodiscard]] KEEL_DEVICE Exponents general_exponents(const Tile& tile) const {
+    Exponents result;
+    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+      const float top = largest(row);
+      result.slope[row] = slope_for(tile.unit[row], fmaxf(kSteepest, 0x1p20F * ptx::reciprocal(fabsf(top))));
+      result.intercept[row] = fmaf(-top, result.slope[row], kLog2LargestWeight);
+      result.top[row] = tile.logit(top, row);
     }
-    if (masked) mask.apply(bits);
+    return result;
+  }
+
+  // Takes a tile's key terms too, by way of its logits. It is slower than the above, and far less code.
+  KEEL_DEVICE Exponents exponents_by_logits(const Tile& tile) {
+    to_logits(tile);
+    return of_logits(tile.header.bias);
+  }
+
+  // Applies a mask to scores that have taken their key terms.
+  KEEL_DEVICE Exponents masked_exponents(const Tile& tile, const ScoreMask<kKeys>& mask) {
+    const bool as_logits = tile.has(kKeyScales | kKeyBiases) || !mask.only_hides();
+    if (as_logits) {
+      const float unit[2] = {ptx::max_or_nan(tile.unit[0], kFlattest), ptx::max_or_nan(tile.unit[1], kFlattest)};
+      KEEL_UNROLLED for (auto& band : bits) {
+        KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
+          band[i] = __float_as_int((__int_as_float(band[i]) - tile.origin) * unit[i / 2]);
+        }
+      }
+    }
+    mask.apply(bits);
     if (as_logits) return of_logits(tile.header.bias);
 
     Exponents result = plain_exponents({own_largest(0), own_largest(1)}, tile);
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      if (!masked || result.intercept[row] != kInfinity) continue;
+      if (result.intercept[row] != kInfinity) continue;
       result.intercept[row] = 0;  // The row sees no key of this tile.
       result.top[row] = kLowestLogit;
     }
@@ -166,18 +154,26 @@ struct Scores {
 
  private:
   static constexpr float kFlattest = 1e-20F;
+  static constexpr float kSteepest = 0.25F;
 
   // The intercept is rounded at the size of kOrigin * slope, so a steep slope could push a whole tile out of range.
   // At the upper limit, rounding Q and K has already moved the logits by tens.
-  KEEL_DEVICE static float slope_for(float unit) { return fminf(fmaxf(unit, kFlattest), 0.25F); }
+  KEEL_DEVICE static float slope_for(float unit, float steepest = kSteepest) {
+    return fminf(fmaxf(unit, kFlattest), steepest);
+  }
+
+  // Of a row's scores of either sign, or NaN.
+  [[nodiscard]] KEEL_DEVICE float largest(int row) const {
+    float top = kLowestLogit;
+    KEEL_UNROLLED for (int i = 0; i < 2 * kBands; ++i) top = ptx::max_or_nan(top, at(i / 2, 2 * row + i % 2));
+    return across_quad(top, [](float a, float b) { return ptx::max_or_nan(a, b); });
+  }
 
   // For scores that are already logits. They are made relative to the largest, which is exact however large it is.
   KEEL_DEVICE Exponents of_logits(float tile_bias) {
     Exponents result;
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
-      float top = kLowestLogit;
-      KEEL_UNROLLED for (int i = 0; i < 2 * kBands; ++i) top = ptx::max_or_nan(top, at(i / 2, 2 * row + i % 2));
-      top = across_quad(top, [](float a, float b) { return ptx::max_or_nan(a, b); });
+      const float top = largest(row);
       KEEL_UNROLLED for (int i = 0; i < 2 * kBands; ++i) {
         bits[i / 2][2 * row + i % 2] = __float_as_int(at(i / 2, 2 * row + i % 2) - top);
       }

@@ -19,10 +19,13 @@ struct Rescale {
 template <int kDim, bool kPrecise>
 class Softmax {
  public:
-  // Whether `make_room` must come before the `index`th tile, in which this lane's logits reach `top`.
-  [[nodiscard]] KEEL_DEVICE bool needs_room(const float (&top)[2], int index) const {
+  // Whether this lane, whose logits reach `top` in the `index`th tile, needs `make_room` before it.
+  [[nodiscard]] KEEL_DEVICE bool crowded(const float (&top)[2], int index) const {
     const bool outgrown = top[0] - reference_[0] > kHeadroom || top[1] - reference_[1] > kHeadroom;
-    return __any_sync(ptx::kWholeWarp, outgrown | ((index & (kTidyTiles - 1)) == kTidyTiles - 1));
+    return outgrown | ((index & (kTidyTiles - 1)) == kTidyTiles - 1);
+  }
+  [[nodiscard]] KEEL_DEVICE bool needs_room(const float (&top)[2], int index) const {
+    return __any_sync(ptx::kWholeWarp, crowded(top, index));
   }
 
   // Moves the reference up to the new maxima, and takes the offset out of the sums before it costs them precision.

@@ -22,6 +22,8 @@ struct WarpRows {
       kFormat.precise ? Counting::kPrecise : (kVariant.masked ? Counting::kFractions : Counting::kPlain);
   static constexpr int kLag =
       kVariant.family == Family::kHopper && kVariant.masked && kDim == 128 ? 16 : 32;  // Measured.
+  // Where a second copy of `add` would spill, gains are counted in a pass of their own.
+  static constexpr bool kTwoAdds = kDim < 256;
 
   Softmax<kDim, kFormat.precise> softmax;
   const std::byte* mask_plane = nullptr;
@@ -41,22 +43,22 @@ struct WarpRows {
                           Multiply multiply_values) {
     const ScoreMask<kKeys> mask{p, mask_plane, first_row, visit.tile * kKeys, visit.mixed};
     const bool masked = kVariant.masked && mask.matters();
-    const float own[2] = {scores.own_largest(0), scores.own_largest(1)};
-    Exponents exponents = scores.plain_exponents(own, tile);
+    auto [exponents, doubtful] = first_look(scores, tile, visit.tile);
 
-    // A warp starts no product from here to its first weights, so the usual tile meets just this one branch.
-    const bool crowded = softmax.needs_room({tile.logit(own[0], 0), tile.logit(own[1], 1)}, visit.tile);
-    if (kFormat.precise | crowded | masked | tile.has(kKeyBiases | kKeyScales | kValueGains)) [[unlikely]] {
-      if (kFormat.precise || masked || tile.has(kKeyBiases | kKeyScales)) {
-        exponents = scores.exponents(tile, mask, masked, kFormat.precise || tile.has(kKeyScales));
-      }
-      if (softmax.needs_room(exponents.top, visit.tile)) softmax.make_room(exponents.top);
-      if (!kFormat.precise && tile.has(kValueGains)) {
-        Weights<kKeys, Counting::kGains> weights(scores, exponents, tile);
-        // A second copy of `add` would make the other kernels spill, so they count gains in a pass of their own.
-        if constexpr (kVariant.family == Family::kHopper && !(kVariant.masked && kDim == 64)) {
-          return add(weights, exponents, tile, multiply_values);
+    // A warp starts no product from here to its first weights, so all that is rare lies behind one branch.
+    const bool gains = !kFormat.precise && tile.has(kValueGains);
+    if (doubtful | masked | gains) [[unlikely]] {
+      if (doubtful | masked) [[unlikely]] {
+        if (masked) {
+          exponents = scores.masked_exponents(tile.after_scales(tile.has(kKeyScales)), mask);
+        } else if (tile.has(kKeyScales)) {
+          exponents = scores.general_exponents(tile.after_scales(true));
         }
+        if (softmax.needs_room(exponents.top, visit.tile)) softmax.make_room(exponents.top);
+      }
+      if (gains) {
+        Weights<kKeys, Counting::kGains> weights(scores, exponents, tile);
+        if constexpr (kTwoAdds) return add(weights, exponents, tile, multiply_values);
         count_gains(weights, exponents, tile);
       }
     }
@@ -76,6 +78,34 @@ struct WarpRows {
   }
 
  private:
+  struct Look {
+    Exponents exponents;
+    bool doubtful;  // In some lane of the warp they may be wrong, or the sums need room.
+  };
+
+  // Each set of key terms has a straight stretch of code of its own.
+  KEEL_DEVICE Look first_look(Scores<kKeys>& scores, const Tile& tile, int index) const {
+    if constexpr (!kFormat.precise) {
+      if (!tile.has(kKeyScales | kKeyBiases)) [[likely]]
+        return look<false, false>(scores, tile, index);
+      if (!tile.has(kKeyScales)) return look<false, true>(scores, tile, index);
+    }
+    if (!tile.has(kKeyBiases)) [[likely]]
+      return look<true, false>(scores, tile, index);
+    return look<true, true>(scores, tile, index);
+  }
+
+  template <bool kScales, bool kBiases>
+  KEEL_DEVICE Look look(Scores<kKeys>& scores, const Tile& unscaled, int index) const {
+    const Tile tile = unscaled.after_scales(kScales);
+    if constexpr (kScales) scores.take_scales(tile);
+    if constexpr (kBiases) scores.take_biases(tile);
+    const float own[2] = {scores.own_largest(0), scores.own_largest(1)};
+    const Exponents exponents = scores.plain_exponents(own, tile);
+    const bool crowded = softmax.crowded({tile.logit(own[0], 0), tile.logit(own[1], 1)}, index);
+    return {exponents, __any_sync(ptx::kWholeWarp, crowded | (kScales && scores.beyond_plain(own, tile))) != 0};
+  }
+
   KEEL_DEVICE void add(auto weights, const Exponents& exponents, const Tile& tile, auto multiply_values) {
     const Rescale rescale = softmax.rescale_for(exponents.top, tile.header.value_scale);
     weights.template round<kLag>();

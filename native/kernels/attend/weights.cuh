@@ -51,7 +51,6 @@ class Weights {
         KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
           w[i] = ptx::exp2(fmaf(scores_.at(band + i / 2, 2 * row + i % 2), exponents_.slope[row], intercept));
         }
-        last[band / 2][row] = w[3];
         float& sum = unrounded[row];
         if constexpr (kGains) sum = fmaf(w[0], low.x, fmaf(w[1], low.y, fmaf(w[2], high.x, fmaf(w[3], high.y, sum))));
         if constexpr (kPrecise) {
@@ -63,6 +62,7 @@ class Weights {
           word = ptx::pack_bytes<false>(w[0], w[2], w[1], w[3]);
           rounded[row] = __dp4a(word, fractions(band / 2), rounded[row]);
         }
+        last[band / 2][row] = kGains ? sum : w[3];  // Or the sum would be left to the end, and hold every weight.
       }
     }
   }

@@ -10,7 +10,7 @@ namespace keel::portable {
 template <Variant kVariant>
 class Block {
   static_assert(kVariant.shared_bytes() <= 99 * 1024, "GeForce cards have 99 KB for a block");
-  static_assert(kVariant.stages >= 3, "a tile is loaded while warps still read the two before it");
+  static_assert(kVariant.stages >= 2, "a tile is loaded while warps read the one before it");
 
   using Rows = WarpRows<kVariant>;
   static constexpr int kDim = Rows::kDim;
@@ -29,11 +29,14 @@ class Block {
     const Work work = work_of<kVariant>(p, p.first_block + ptx::block_index_again());
     Rows rows(p, work);
     Walk<kVariant> walk(p, work);
-    const std::byte* tiles = Format(kVariant.format).tile(p, work.slot, 0);
+    // The widest rows leave the ring one register to find the slot's tiles by, and a pointer takes two.
+    constexpr bool kByIndex = kDim == 256 && !kSingleStage<kVariant>;
+    const std::byte* tiles = Format(kVariant.format).tile(p, kByIndex ? 0 : work.slot, 0);
+    const int first_tile = kByIndex ? static_cast<int>(work.slot) * p.slot_tiles : 0;
     const int warp = uniform_warp_index();
     Turn<kVariant.stages> turn;
     Visit visit = walk.next();
-    if (!kVariant.sparse && visit && ring.fills(warp, 0)) ring.fill(turn, tiles, visit.tile);
+    if (!kVariant.sparse && visit && ring.fills(warp, 0)) ring.fill(turn, tiles, first_tile + visit.tile);
     const Products<kVariant.format> products;
 
     bool arrived = false;
@@ -45,7 +48,7 @@ class Block {
         ring.advance(tiles, visit.tile, next.tile, multiply_keys);
       } else {
         const auto fill_next = [&] {
-          if (ring.fills(warp, visit.tile) && next) ring.fill(turn.next(), tiles, next.tile);
+          if (ring.fills(warp, visit.tile) && next) ring.fill(turn.next(), tiles, first_tile + next.tile);
         };
         // Sparse blocks do not read the same tiles in step, so theirs are less often in cache and are asked for sooner.
         // The condition always holds. With no branch between the products and the softmax, ptxas makes the loop 5%

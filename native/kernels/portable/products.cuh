@@ -28,7 +28,7 @@ class Products {
   static constexpr int kValueRowBytes = kKeys * kFormat.value_bytes();
   static constexpr int kKeyBands = 4;  // Accumulators in flight.
   static constexpr bool kCramped = kFormat.precise ? KEEL_TURING : kDim == 256;
-  static constexpr int kValueBands = kCramped ? 4 : 8;
+  static constexpr int kValueBands = !kCramped ? 8 : (kDim == 128 ? 2 : 4);
 
  public:
   KEEL_DEVICE Products()

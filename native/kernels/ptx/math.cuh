@@ -29,6 +29,12 @@ KEEL_DEVICE float exp2(float x) {
   return y;
 }
 
+KEEL_DEVICE float reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 #if !KEEL_TURING
 // Unlike fmaxf, gives NaN if either is.
 KEEL_DEVICE float max_or_nan(float a, float b) {

@@ -39,16 +39,17 @@ KEEL_DEVICE float4 mma_16x8x8(std::uint32_t a0, std::uint32_t a1, std::uint32_t 
 // A GeForce multiprocessor has about a third of an H100's mma.sync rate for the same scalar work. A build with
 // KEEL_GEFORCE_MODEL, for benchmarks only, imitates that: each product is followed by two that add nothing.
 #ifdef KEEL_GEFORCE_MODEL
-#define KEEL_MMA_NOTHING(instruction) \
-  "{ .reg .b32 zero; mov.b32 zero, 0;" instruction "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {zero,zero}, {%0,%1,%2,%3}; }"
-#define KEEL_MMA_PADDING(instruction) KEEL_MMA_NOTHING(instruction) KEEL_MMA_NOTHING(instruction)
+#define KEEL_MMA_NOTHING(instruction, d, a) \
+  "{ .reg .b32 zero; mov.b32 zero, 0;" instruction d "," a ", {zero,zero}," d "; }"
+#define KEEL_MMA_PADDING(...) KEEL_MMA_NOTHING(__VA_ARGS__) KEEL_MMA_NOTHING(__VA_ARGS__)
 #else
-#define KEEL_MMA_PADDING(instruction)
+#define KEEL_MMA_PADDING(...)
 #endif
+#define KEEL_MMA(instruction, d, a, b) instruction d "," a "," b "," d ";" KEEL_MMA_PADDING(instruction, d, a)
 
-#define KEEL_MMA_BYTES(instruction)                                                                     \
-  asm(instruction "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" KEEL_MMA_PADDING(instruction) \
-      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                                                  \
+#define KEEL_MMA_BYTES(instruction)                                      \
+  asm(KEEL_MMA(instruction, "{%0,%1,%2,%3}", "{%4,%5,%6,%7}", "{%8,%9}") \
+      : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])                   \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 // d[16 x 8] += a[16 x 32] b[32 x 8], signed bytes.
@@ -63,7 +64,7 @@ KEEL_DEVICE void mma_weights(int (&d)[4], const std::uint32_t (&a)[4], std::uint
 
 // d[16 x 8] += a[16 x 16] b[16 x 8], summed in float16, which GeForce cards do twice as fast as in float32.
 KEEL_DEVICE void mma_weights(std::uint32_t (&d)[2], const std::uint32_t (&a)[4], std::uint32_t b0, std::uint32_t b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3,%4,%5}, {%6,%7}, {%0,%1};"
+  asm(KEEL_MMA("mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 ", "{%0,%1}", "{%2,%3,%4,%5}", "{%6,%7}")
       : "+r"(d[0]), "+r"(d[1])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }

@@ -136,6 +136,7 @@ class TilePacker {
     const bool loud = kDense && !p_.packs_summaries && spread.loud_keys(p_, factors.query_size);
     if (kPrecise || loud || spread.uneven_keys(p_.packs_summaries)) header.flags |= kKeyScales;
     header.key_scale = spread.largest / kLargestCode;
+    header.scaled_origin = scaled_origin(spread.smallest, spread.largest);
 
     auto* words = reinterpret_cast<std::uint32_t*>(tile_ + warp_index() * 16 * kDim) + lane_index();
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {

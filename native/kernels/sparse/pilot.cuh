@@ -87,7 +87,7 @@ class Piloting {
   KEEL_DEVICE void probe_tile(const Sweep<kDim>& sweep, Scores<kTileKeys>& scores, const Tile& tile,
                               std::uint32_t address, int index) const {
     const Exponents exponents = tile.has(kKeyBiases | kKeyScales)
-                                    ? scores.exponents(tile, {p_, nullptr, 0, 0, false}, false, true)
+                                    ? scores.exponents_by_logits(tile)
                                     : scores.plain_exponents({scores.own_largest(0), scores.own_largest(1)}, tile);
     float gained[2] = {};
     const auto probe = [&](auto weights) {

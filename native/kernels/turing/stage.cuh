@@ -13,6 +13,8 @@ template <Variant kVariant>
 class SingleStage {
   static constexpr int kKeyBytes = kVariant.format.values_offset();
   static constexpr int kTileBytes = kVariant.format.tile_bytes();
+  // Registers hold at most 16 KiB of V beside the product. What comes before that is fetched afterwards.
+  static constexpr int kHeldFrom = kVariant.format.header_offset() > 32768 ? 32768 : kKeyBytes;
   static constexpr int kRoundBytes = kVariant.threads() * 16;
   static_assert(kTileBytes <= kTuringSharedBytes);
   using Ignored = Turn<kVariant.stages>;
@@ -35,12 +37,13 @@ class SingleStage {
   // Calls `multiply_keys`, and then has the rest of the `index`th tile ready. `next` is negative after the last.
   template <class Multiply>
   KEEL_DEVICE void advance(const std::byte* tiles, int index, int next, Multiply multiply_keys) const {
-    const Part<kKeyBytes, kTileBytes> rest(tiles, index);
+    const Part<kHeldFrom, kTileBytes> rest(tiles, index);
     const Part<0, kKeyBytes> keys(tiles, next < 0 ? index : next);
     multiply_keys();
     __syncthreads();
     rest.store(memory_);
     keys.store(memory_);
+    if constexpr (kHeldFrom > kKeyBytes) Part<kKeyBytes, kHeldFrom>(tiles, index).store(memory_);
     __syncthreads();
   }
 

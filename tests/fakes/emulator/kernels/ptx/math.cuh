@@ -47,6 +47,8 @@ inline std::uint32_t pack_float16(float low, float high) {
   return bits(high) << 16U | bits(low);
 }
 
+inline float reciprocal(float x) { return 1 / x; }
+
 inline float widen_float16(std::uint32_t word) { return std::bit_cast<_Float16>(static_cast<std::uint16_t>(word)); }
 
 inline std::uint32_t fma_float16(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
