@@ -34,12 +34,15 @@ SPEED_TARGETS = [
     ("h3-limit", "keel portable", ("comfy-kitchen",), 2),
     *((shape, "keel hopper", ("SageAttention",), 1.2) for shape in ("h3", "wan-720p")),
     *((shape, "keel hopper", PEERS, 1.15) for shape in ("h3-window", "flux", "dim-64")),
+    ("h3", "keel precise", ("cuDNN",), 1 / 1.15),
+    ("h3-limit", "keel hopper", ("cuDNN",), 1),
+    ("h3-limit", "keel portable", ("cuDNN",), 8.2 / 10),
 ]
 missed: list[str] = []
 
 
 def verdict(what: str, value: float, least: float = -math.inf, most: float = math.inf) -> None:
-    target = f"at least {least:g}" if least > -math.inf else f"at most {most:g}" if most < math.inf else "no target"
+    target = f"at least {least:.3g}" if least > -math.inf else f"at most {most:g}" if most < math.inf else "no target"
     met = least <= value <= most
     print(f"{'met   ' if met else 'MISSED'} {what}: {value:.3g} ({target})", flush=True)
     if not met:
@@ -97,14 +100,17 @@ def masks() -> None:
 
 
 def uneven() -> None:
-    """The slowest inputs: every tile needs a scale for each key, or a gain for each value."""
-    for name, which in (("even", None), ("uneven values", 2), ("uneven keys", 1)):
-        qkv = SHAPES["h3"].make(GPU)
-        if which:
+    """The slowest inputs: every tile needs a scale for each key, a gain for each value, or both."""
+    field = {name: function for name, function in contenders(GPU).items() if name in ("keel hopper", "keel portable")}
+    even = SHAPES["h3"].make(GPU)
+    for name, enlarged in (("keys", [1]), ("values", [2]), ("keys and values", [1, 2])):
+        qkv = [x.clone() for x in even]
+        for which in enlarged:
             qkv[which][:, :, ::128] *= 4
-        for backend, function in contenders(GPU).items():
-            if backend in ("keel hopper", "keel portable"):
-                print(f"       h3, {name}, {backend}: {ms(function, *qkv):.1f} ms")
+        for backend, function in field.items():
+            plain, slow = timing.race([functools.partial(function, *each) for each in (even, qkv)], GPU, rounds=3)
+            what = f"{backend}, h3 with uneven {name}, {slow:.1f} ms over even {plain:.1f} ms"
+            verdict(what, slow / plain, most=1.2 if backend == "keel portable" else math.inf)
 
 
 def long() -> None:

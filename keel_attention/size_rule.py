@@ -51,13 +51,16 @@ def path(device: int) -> Path:
 
 def store(device: int, kernel: str, timings: Sequence[Sequence[float]]) -> None:
     """Each timing is (heads, dim, queries, keys, INT8 ms, PyTorch ms). All are kept, for later Keels to refit."""
-    target = path(device)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    rows = [dict(zip(_FIELDS, timing, strict=True)) for timing in timings]
-    draft = target.with_suffix(".new")
-    draft.write_text(json.dumps({"version": _VERSION, "kernel": kernel, "timings": rows}), encoding="utf-8")
-    draft.replace(target)
+    write(path(device), kernel, timings)
     rule.cache_clear()
+
+
+def write(file: Path, kernel: str, timings: Sequence[Sequence[float]]) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    rows = [dict(zip(_FIELDS, timing, strict=True)) for timing in timings]
+    draft = file.with_suffix(".new")
+    draft.write_text(json.dumps({"version": _VERSION, "kernel": kernel, "timings": rows}), encoding="utf-8")
+    draft.replace(file)
 
 
 def table(device: int) -> dict[str, Any]:
@@ -82,7 +85,7 @@ def table(device: int) -> dict[str, Any]:
 
 
 def read(file: Path) -> tuple[str, list[Timing]]:
-    """The kernel and the timings that `store` wrote. Raises one of UNREADABLE."""
+    """The kernel and the timings that `write` wrote. Raises one of UNREADABLE."""
     stored = json.loads(file.read_bytes())
     if stored["version"] != _VERSION:
         raise ValueError(f"its version is {stored['version']!r}, and this Keel reads {_VERSION}")

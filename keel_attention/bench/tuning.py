@@ -16,7 +16,7 @@ from .suite import Case
 
 # Queries and keys double from 256 to 32,768 in every proportion. The longest are left out: they teach nothing more.
 _LENGTHS = [256 << step for step in range(8)]
-_CASES = [
+CASES = [
     Case(heads, dim, queries, keys)
     for dim, heads, queries, keys in itertools.product((64, 128, 256), (8, 32), _LENGTHS, _LENGTHS)
     if keys >= 512 and heads * dim * queries * keys <= 1 << 38
@@ -31,14 +31,17 @@ def tune(device: torch.device, progress: Callable[[int, int], object]) -> dict[s
         raise Unsupported("tuning needs an NVIDIA GPU")
     index = torch.cuda.current_device() if device.index is None else device.index
     with safety.recording("tune"):
-        size_rule.store(index, *_measure(device, progress))
+        size_rule.store(index, *measure(device, CASES, progress))
     forget_routes()
     return size_rule.table(index)
 
 
-def _measure(device: torch.device, progress: Callable[[int, int], object]) -> tuple[str, list[tuple[float, ...]]]:
+def measure(
+    device: torch.device, wanted: list[Case], progress: Callable[[int, int], object]
+) -> tuple[str, list[tuple[float, ...]]]:
+    """The fastest kernel, and the timings that `size_rule.store` takes. Cases with huge tensors are left out."""
     noise = torch.randn(3, 1 << 25, dtype=inputs.half_dtype(device), device=device, generator=torch.Generator(device))
-    cases = [case for case in _CASES if case.heads * case.dim * max(case.queries, case.keys) <= noise.shape[1]]
+    cases = [case for case in wanted if case.heads * case.dim * max(case.queries, case.keys) <= noise.shape[1]]
 
     def milliseconds(case: Case, seconds: float, **options: Any) -> float:
         lengths = (case.queries, case.keys, case.keys)
