@@ -25,11 +25,16 @@ def autocast_dtype(q: Tensor) -> torch.dtype | None:
     return None
 
 
+def autocast(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    dtype = autocast_dtype(q)
+    return [tensor.to(_cast(tensor.dtype, dtype)) for tensor in (q, k, v)]
+
+
 def is_standard(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """Raises TypeError or ValueError for what is not a tensor to attend over."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         arguments.check_tensor(name, tensor, q)
-    if not q.ndim == k.ndim == v.ndim == 4 or not q.shape[0] == k.shape[0] == v.shape[0] or _is_causal_bias(mask):
+    if not q.ndim == k.ndim == v.ndim == 4 or not q.shape[0] == k.shape[0] == v.shape[0] or is_causal_bias(mask):
         return False
     heads, key_heads = _heads(q, k, v, mask)
     dtype = autocast_dtype(q)
@@ -41,10 +46,10 @@ def run_standard(
     run: Run, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor | None, given: Given
 ) -> Result:
     """`run` on the standard form of a call, with the results in the shape of the call's own."""
-    if _is_causal_bias(mask):
+    if is_causal_bias(mask):
         mask, given = _without_causal_bias(mask, q, k, given)
-    rank, dtype = max(q.ndim, k.ndim, v.ndim), autocast_dtype(q)
-    q, k, v = (_with_rank(tensor.to(_cast(tensor.dtype, dtype)), max(rank, 4)) for tensor in (q, k, v))
+    rank = max(q.ndim, k.ndim, v.ndim)
+    q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in autocast(q, k, v))
     batch, (heads, key_heads) = _batch(q, k, v), _heads(q, k, v, mask)
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
     if mask is not None:
@@ -59,11 +64,11 @@ def run_standard(
     return result.reshape(shape) if out is None else out, None if lse is None else lse.reshape(shape[:-1])
 
 
-def _cast(dtype: torch.dtype, autocast: torch.dtype | None) -> torch.dtype:
-    return dtype if autocast is None or dtype == torch.float64 else autocast
+def _cast(dtype: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    return dtype if wanted is None or dtype == torch.float64 else wanted
 
 
-def _is_causal_bias(mask: object) -> bool:
+def is_causal_bias(mask: object) -> bool:
     """It is a Tensor whose storage is never filled. Importing its class would import the compiler."""
     return mask is not None and type(mask) is not Tensor and hasattr(mask, "seq_len_kv")
 

@@ -115,10 +115,8 @@ def _plan_around(obstacles: Obstacles, call: Call, sparse: Sparse | None) -> int
     if obstacles.failure:
         raise Unsupported(obstacles.failure)
     if obstacles.no_room_for:
-        kernel, too_much = obstacles.no_room_for
-        plan = int8.make_plan(
-            call, kernel, too_much // 2, obstacles.refused, sparse
-        )  # The result's bits stay the same.
+        kernel, too_much = obstacles.no_room_for  # With the same kernel, the result's bits stay the same.
+        plan = int8.make_plan(call, kernel, too_much // 2, obstacles.refused, sparse)
         if plan.scratch_bytes >= too_much:
             raise Unsupported(
                 f"there is not enough free memory for one head's {'sparse' if sparse else 'INT8'} scratch"

@@ -70,8 +70,7 @@ def checked(
         raise TypeError(f"parallel.attention has no option {', '.join(unknown)}")
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         arguments.check_tensor(name, tensor, q)
-    if dtype := forms.autocast_dtype(q):
-        q, k, v = (tensor if tensor.dtype == torch.float64 else tensor.to(dtype) for tensor in (q, k, v))
+    q, k, v = forms.autocast(q, k, v)
     if not forms.is_standard(q, k, v, None):
         raise ValueError(
             "q, k and v must be [batch, heads, rows, dim] with one batch, and k and v must have the same heads, "
@@ -116,7 +115,7 @@ def _checked_key_mask(mask: Tensor, q: Tensor) -> Tensor:
     """Its length can be checked only when the other ranks' keys are known."""
     queries, keys = (1, 1, *getattr(mask, "shape", ()))[-2:]
     checked = arguments.checked_mask(mask, q, (*q.shape[:2], queries, keys))
-    if checked.shape[2] != 1 or hasattr(mask, "seq_len_kv"):  # The second is a CausalBias.
+    if checked.shape[2] != 1 or forms.is_causal_bias(mask):
         raise ValueError(
             f"attn_mask must be the same for every query, as [batch, heads, 1, keys], not {list(mask.shape)}"
         )
