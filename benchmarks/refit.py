@@ -62,6 +62,8 @@ def main() -> None:
         if not torch.cuda.is_available() or torch.cuda.get_device_capability(0) != (9, 0):
             parser.error("--time needs an H100")
         time_card(file)
+    elif not file.exists():
+        parser.error(f"there is no {file}: make it with --time on an H100, or name a file that `bench --tune` stored")
     module = native.load()
     card = module.Card(*H100)
     try:

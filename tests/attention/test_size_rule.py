@@ -123,6 +123,9 @@ def test_refitting_names_a_file_that_it_cannot_read(tmp_path):
     (file := tmp_path / "timings.json").write_text("[]")
     done = refit(file)
     assert done.returncode == 2 and f"{file} is not" in done.stderr
+    file.unlink()
+    done = refit(file)
+    assert done.returncode == 2 and f"there is no {file}: make it with --time" in done.stderr
 
 
 @pytest.mark.gpu
