@@ -60,6 +60,8 @@ def curves(args: argparse.Namespace) -> None:
         print(f"       at equal error, where the goal is 4: {default['ms'] / time_at(default['error'], curve):.3g}")
         others = [row for row in rows if row["backend"].startswith("Sol") and "ms" in row]
         verdict("the closest peer's time at equal error", min(r["ms"] / time_at(r["error"], curve) for r in others), 1)
+    else:
+        print("not run the targets against Sol-Attn: they need comfy-kitchen's")
 
 
 def errors(args: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
 """Keel's speed targets, each a ratio within this one run: `python benchmarks/targets.py [section ...]`.
 
-The targets are set for an H100. A peer that is not installed is left out, along with the targets that need it. It
-exits with 1 if one is missed.
+The targets are set for an H100. It exits with 1 if one is missed, and lists as "not run" those that need a peer or a
+kernel that is not here.
 """
 
 import argparse
@@ -69,10 +69,12 @@ def ms(function: Callable[..., object], *tensors: torch.Tensor, seconds: float =
 def speed() -> None:
     field = contenders(GPU)
     for shape, ours, peers, least in SPEED_TARGETS:
-        if ours in field and all(peer in field for peer in peers):
-            qkv = SHAPES[shape].make(GPU)
-            own, best = ms(field[ours], *qkv), min(ms(field[peer], *qkv) for peer in peers)
-            verdict(f"{shape}, {ours} {own:.3f} ms over {' and '.join(peers)} {best:.3f} ms", best / own, least)
+        if absent := [name for name in (ours, *peers) if name not in field]:
+            print(f"not run {shape}, {ours}: it needs {' and '.join(absent)}")
+            continue
+        qkv = SHAPES[shape].make(GPU)
+        own, best = ms(field[ours], *qkv), min(ms(field[peer], *qkv) for peer in peers)
+        verdict(f"{shape}, {ours} {own:.3f} ms over {' and '.join(peers)} {best:.3f} ms", best / own, least)
 
 
 def masks() -> None:
