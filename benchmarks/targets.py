@@ -1,7 +1,7 @@
 """Keel's speed targets, each a ratio within this one run: `python benchmarks/targets.py [section ...]`.
 
-The targets are set for an H100. It exits with 1 if one is missed, and lists as "not run" those that need a peer or a
-kernel that is not here.
+The targets are set for an H100. It exits with 1 if one is missed. `speed` lists as "not run" those that need a peer
+or a kernel that is not here; the other sections leave such contenders out.
 """
 
 import argparse
