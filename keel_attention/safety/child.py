@@ -8,6 +8,7 @@ import threading
 from pathlib import Path
 
 TAG = "keel-report "  # Python's start-up hooks and the driver may print too.
+_STEP_SECONDS = 0.1
 _ROOT = Path(__file__).resolve().parents[2]
 # A portable Python ignores PYTHONPATH and the working directory, so the child is told where the package is.
 _PRELUDE = f"""
@@ -18,6 +19,15 @@ safety = native.load().safety
 def report(line):
     print({TAG!r} + line, flush=True)
 """
+
+
+def steps(seconds: float) -> list[float]:
+    """A time limit, as short waits.
+
+    This process can stand still for long: a library loads with the GIL held, or the machine sleeps. No report is read
+    meanwhile, so by the clock the child would seem to hang. In steps, that costs it only one of them.
+    """
+    return [_STEP_SECONDS] * round(seconds / _STEP_SECONDS) or [seconds]
 
 
 class Child:
@@ -53,10 +63,10 @@ class Child:
 
     def receive(self, seconds: float) -> str | None:
         """The next report: empty once the child has ended, and None if none came in time."""
-        try:
-            return self._reports.get(timeout=seconds)
-        except queue.Empty:
-            return None
+        for step in steps(seconds):
+            with contextlib.suppress(queue.Empty):
+                return self._reports.get(timeout=step)
+        return None
 
     def send(self, line: str | None) -> None:
         """None ends the child's input. If the child has gone, `receive` says so."""

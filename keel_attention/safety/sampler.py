@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from .child import Child
+from .child import Child, steps
 
-_START_SECONDS, _PROBE_SECONDS, _SAMPLE_SECONDS = 10.0, 2.0, 0.5
+START_SECONDS, PROBE_SECONDS, SAMPLE_SECONDS = 10.0, 2.0, 0.5
 RESTART_SECONDS = 5.0
 # Its input ends when this process does, in whatever way. If NVML holds it for a minute, it ends itself.
 _SCRIPT = """
@@ -36,8 +36,8 @@ class Sampler:
 
     def read(self, uuids: Iterable[str], settings: bool = False) -> str:
         """The readings, as JSON for the monitor."""
-        patience = _START_SECONDS if self._next_start is None else _PROBE_SECONDS if settings else _SAMPLE_SECONDS
-        if not self._lock.acquire(timeout=patience):
+        patience = START_SECONDS if self._next_start is None else PROBE_SECONDS if settings else SAMPLE_SECONDS
+        if not any(self._lock.acquire(timeout=step) for step in steps(patience)):
             return _HUNG
         try:
             return self._exchange(json.dumps([list(uuids), settings]), patience)

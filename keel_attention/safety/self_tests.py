@@ -3,11 +3,10 @@
 import atexit
 import json
 import threading
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .child import Child
+from .child import Child, steps
 from .state import device_uuids, informed_monitor, monitor, probe, utf8
 
 RUN_LIMIT_SECONDS = 20.0  # For one kernel, once it is loaded.
@@ -47,15 +46,15 @@ class _Job(threading.Thread):
     def _run_child(self, arguments: list[str], reports: list[dict[str, Any]]) -> str:
         """Collects the child's reports. Returns how it ended, unless that was normally."""
         child = Child(_CHILD, *arguments)
-        limit, heard = LOAD_LIMIT_SECONDS, time.monotonic()
-        while not _exiting.is_set() and time.monotonic() - heard < limit:
-            if (report := child.receive(0.1)) == "":
+        waits = steps(limit := LOAD_LIMIT_SECONDS)
+        while waits and not _exiting.is_set():
+            if (report := child.receive(waits.pop())) == "":
                 return child.ending()
             if report:
                 reports.append(json.loads(report))
                 self.done += reports[-1]["state"] in ("passed", "failed")
                 limit = RUN_LIMIT_SECONDS if reports[-1]["state"] == "running" else LOAD_LIMIT_SECONDS
-                heard = time.monotonic()
+                waits = steps(limit)
         child.process.kill()
         return f"hung for {limit:g} s"
 

@@ -117,8 +117,11 @@ Health Render::add_sample(int device, Json sample, std::optional<double> at) {
 bool Render::await_sample() {
   record_.sync();
   std::unique_lock lock(mutex_);
-  const auto over = [&] { return stop_time_ && *stop_time_ <= now(); };
-  if (!finished_.wait_for(lock, std::chrono::duration<double>(kSampleSeconds), over)) return true;
+  const auto over = [&] { return stop_time_ && *stop_time_ <= sample_time_; };
+  if (!finished_.wait_for(lock, std::chrono::duration<double>(kSampleSeconds), over)) {
+    sample_time_ = now();
+    return true;
+  }
   record_.close();
   return false;
 }

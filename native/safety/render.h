@@ -66,6 +66,7 @@ class Render {
   RecordWriter record_;
   std::condition_variable finished_;
   std::optional<double> stop_time_;
+  double sample_time_ = 0;  // When the latest sample fell due.
 
   bool failed_ = false;
 

@@ -57,10 +57,11 @@ void record_aftermath(const std::filesystem::path& home, const std::string& owne
 
   const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(kAftermathSeconds);
   bool well = true;
-  for (; std::chrono::steady_clock::now() < end;
-       std::this_thread::sleep_for(std::chrono::duration<double>(kSampleSeconds))) {
+  for (bool last = false; !last;) {
+    last = std::chrono::steady_clock::now() >= end;
     well = true;
     for (const auto& work : headers.items()) well = sample_into_record(store, work.key(), work.value()) && well;
+    if (!last) std::this_thread::sleep_for(std::chrono::duration<double>(kSampleSeconds));
   }
   if (well && store.exists(marker_name(headers.begin().key())))
     store.write(marker_name(owner, kOutlived), Json::object());

@@ -11,6 +11,7 @@ namespace keel::safety {
 
 inline constexpr double kSampleSeconds = 0.1;
 // How long sampling goes on after a render has failed or its process has died. NVML may notice a loss later than CUDA.
+// The last sample is taken once that time is over, since a loss can freeze the machine for all of it.
 inline constexpr double kAftermathSeconds = 3;
 
 // {"cards": {uuid: sample}}, each with its "time". With `settings`, these too, and "driver" and "count".

@@ -17,10 +17,23 @@ PRELUDE = f"""
 import json, os, pathlib, sys, time
 sys.path.insert(0, {str(ROOT)!a})
 from keel_attention import errors, safety
-from keel_attention.safety import gate, self_tests
+from keel_attention.safety import gate, sampler, self_tests
 
-def make(condition, device=0):
-    pathlib.Path(os.environ["KEEL_FAKE_GPU"], f"{{condition}}-{{device}}").touch()
+# A busy test machine can hold up the sampler's process for seconds. Only a test of a hang needs the usual limits.
+USUAL_LIMITS = {{name: getattr(sampler, name) for name in ("START_SECONDS", "PROBE_SECONDS", "SAMPLE_SECONDS")}}
+vars(sampler).update(dict.fromkeys(USUAL_LIMITS, 60))
+
+def make(condition, device=0, on=True):
+    path = pathlib.Path(os.environ["KEEL_FAKE_GPU"], f"{{condition}}-{{device}}")
+    path.touch() if on else path.unlink()
+
+def stand_still(seconds):
+    '''Lets no other thread run, as Python does while it loads a library.'''
+    usual, end = sys.getswitchinterval(), time.monotonic() + seconds
+    sys.setswitchinterval(2 * seconds)
+    while time.monotonic() < end:
+        pass
+    sys.setswitchinterval(usual)
 
 def attend(device=0):
     '''One small call through the real dispatcher, as if its tensors were on the card. Returns the backend.'''

@@ -1,12 +1,19 @@
 """NVML is asked from a child process, whose failures cost nothing and which outlives its parent."""
 
+import contextlib
 import json
+import os
+import signal
+import subprocess
 import sys
 import time
 
 import pytest
+from fake_gpu import card
 
 KILLED = "safety.begin_prompt(); launch(); await_samples(1); os._exit(0)"
+ASK_NO_MORE = "safety.state.sampler()._lock.acquire()"  # From then on, only the sampler can see a loss.
+PAST_THE_AFTERMATH = 3.2  # In seconds.
 
 
 def wait_for(condition):
@@ -28,6 +35,7 @@ def test_nvml_is_never_loaded_into_the_host(gpu):
 @pytest.mark.parametrize(("trouble", "noted"), [("silent", None), ("hanging", "no answer"), ("crashing", "crashed")])
 def test_nvml_in_trouble_is_no_loss_until_cuda_agrees(gpu, trouble, noted):
     guarded, events, kind = gpu.run(f"""
+        vars(sampler).update(USUAL_LIMITS)
         safety.begin_prompt(); launch(); make({trouble!r})
         safety.note_log("VRAM Allocation failed")
         await_samples(22)
@@ -43,12 +51,24 @@ def test_nvml_in_trouble_is_no_loss_until_cuda_agrees(gpu, trouble, noted):
     assert kind == "device_lost"
 
 
+def test_a_host_that_stands_still_does_not_blame_nvml(gpu):
+    (flight,) = gpu.run("""
+        sampler.SAMPLE_SECONDS = 6
+        safety.begin_prompt(); make("hanging")
+        time.sleep(0.5)  # For a request to go out.
+        make("hanging", on=False); stand_still(6)
+        await_samples(2)
+        say(safety.flight())
+    """)
+    assert flight["events"] == [] and {sample["power_w"] for sample in flight["samples"]} == {140}
+
+
 def test_a_sampler_that_crashed_is_started_again(gpu):
     assert gpu.run("""
-        safety.sampler.RESTART_SECONDS = 0
+        sampler.RESTART_SECONDS = 0
         safety.begin_prompt(); make("crashing")
         say(safety.report().data["problems"][0].partition(" (")[0])
-        os.remove(os.path.join(os.environ["KEEL_FAKE_GPU"], "crashing-0"))
+        make("crashing", on=False)
         while safety.report().data["devices"][0].get("power_w") != 140:
             time.sleep(0.1)
     """)[0].startswith("The cards' sensors cannot be read")
@@ -68,15 +88,45 @@ def test_a_process_that_is_killed_long_before_a_shutdown_is_no_crash(gpu):
     assert list(gpu.home.glob("markers/*")) == []
 
 
-def test_a_loss_that_follows_the_death_of_the_process_is_recorded(gpu):
-    gpu.run("""
-        safety.begin_prompt(); launch(); await_samples(1)
-        safety.state.sampler()._lock.acquire()  # This process asks no more, so only the sampler can see the loss.
-        make("lost"); os._exit(0)
-    """)
-    (record,) = gpu.home.glob("records/*")
+def assert_a_loss_is_recorded(gpu, record):
     wait_for(lambda: b'"lost"' in record.read_bytes())
-    assert json.loads(next(line for line in record.read_bytes().splitlines() if b'"lost"' in line))["aftermath"]
     gpu.reboot(at_once=False)
     incident = gpu.json("report")["last_incident"]
     assert (incident["kind"], incident["safe_mode"]) == ("device_lost", True)
+
+
+def test_a_loss_that_follows_the_death_of_the_process_is_recorded(gpu):
+    gpu.run(f"safety.begin_prompt(); launch(); await_samples(1); {ASK_NO_MORE}; make('lost'); os._exit(0)")
+    (record,) = gpu.home.glob("records/*")
+    assert_a_loss_is_recorded(gpu, record)
+    assert json.loads(next(line for line in record.read_bytes().splitlines() if b'"lost"' in line))["aftermath"]
+
+
+def test_a_loss_counts_though_the_sampler_was_held_up_for_the_whole_aftermath(gpu):
+    gpu.fit(card(), card())
+    gpu.run(f"safety.begin_prompt(); launch(); {ASK_NO_MORE}; make('hanging', 1); os._exit(0)")
+    (record,) = gpu.home.glob("records/*")
+    wait_for(lambda: b'"aftermath"' in record.read_bytes())  # The first card has answered.
+    time.sleep(PAST_THE_AFTERMATH)
+    gpu.make("lost")
+    gpu.make("hanging", 1, on=False)
+    assert_a_loss_is_recorded(gpu, record)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
+def test_a_loss_counts_though_the_host_was_frozen_for_the_whole_aftermath(gpu):
+    script = """
+        import signal
+        safety.begin_prompt(); launch(); safety.end_prompt("boom")
+        os.kill(os.getpid(), signal.SIGSTOP)
+        await_incident()
+    """
+    with gpu.start(script) as host:
+        os.waitpid(host.pid, os.WUNTRACED)
+        time.sleep(PAST_THE_AFTERMATH)
+        gpu.make("lost")
+        host.send_signal(signal.SIGCONT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            host.wait(120)
+        host.kill()
+    assert_a_loss_is_recorded(gpu, *gpu.home.glob("records/*"))

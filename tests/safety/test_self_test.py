@@ -61,6 +61,19 @@ def test_a_faulty_kernel_is_refused_alone_and_never_launched_again(gpu, kernels,
     assert report["last_incident"] is None
 
 
+def test_a_host_that_stands_still_does_not_blame_the_self_test(gpu, kernels):
+    forget(gpu, kernels[0])
+    assert gpu.run(f"""
+        self_tests.LOAD_LIMIT_SECONDS = 10
+        self_tests._CHILD = "import time; time.sleep(2); " + self_tests._CHILD
+        safety.start_self_tests()
+        while not any(safety.home().glob("markers/*.json")):
+            time.sleep(0.05)
+        time.sleep(1); stand_still(10)
+        say(gate.refusal(0, {kernels[0]!r}))
+    """) == [None]
+
+
 def test_a_card_that_crashes_on_everything_is_tried_only_three_times(untested, kernels):
     untested.fit(card(faults={"*": "crash"}))
     assert untested.cli("selftest").returncode == 1
@@ -102,7 +115,7 @@ def test_a_card_that_cannot_be_tested_now_is_tried_again_at_the_next_prompt(gpu,
     refusal, state, later = gpu.run(f"""
         say(gate.refusal(0, {kernels[0]!r}))
         say(safety.report().data["devices"][0]["verdict"]["state"])
-        os.remove(os.path.join(os.environ["KEEL_FAKE_GPU"], "{condition}-0"))
+        make({condition!r}, on=False)
         safety.begin_prompt()
         say(gate.refusal(0, {kernels[0]!r}))
     """)
