@@ -11,11 +11,9 @@ from .arguments import Given, Stage
 from .call import Result, describe, new_lse
 from .errors import Unsupported
 from .int8 import Plan
+from .log import log_once
 from .routing import Obstacles, Route
 from .safety import gate
-
-_log = logging.getLogger("keel")
-_logged: set[str] = set()
 
 
 def run(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor | None, given: Given) -> Result:
@@ -97,7 +95,7 @@ def _on_int8(
             raise Unsupported(f"{failure}. The call cannot be redone, since out may have overwritten q") from None
         return met._replace(failure=str(failure))
     if route.why_dense and (met.refusal or met.no_room_for):
-        _log_once(logging.WARNING, f"Keel runs some sparse calls dense: {route.why_dense}")
+        log_once(logging.WARNING, f"Keel runs some sparse calls dense: {route.why_dense}")
     if auditing.open_audits.get() and call.options.stage is not Stage.PACK:
         auditing.note(route, scratch)
     return out, lse
@@ -110,14 +108,8 @@ def _on_pytorch(
     if fit is fallback.Fit.WHOLE_ON_CUDNN and not sdpa.runs_on_cudnn(q, k, v, call.options.causal):
         return route.obstacles._replace(no_cudnn=True)
     if reason is not None:
-        _log_once(route.log_level, f"Keel uses PyTorch attention for some calls: {reason}")
+        log_once(route.log_level, f"Keel uses PyTorch attention for some calls: {reason}")
     if auditing.open_audits.get():
         auditing.note(route)
     gate.note_call(call.gpu, route.backend, route.kernel, call.shape, 0, reason)
     return fallback.run(call, fit, q, k, v, mask, out)
-
-
-def _log_once(level: int, message: str) -> None:
-    if message not in _logged:
-        _logged.add(message)
-        _log.log(level, "%s", message)

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 
 from . import arguments, sdpa
 from .api import attend
+from .log import log_once
 from .sparsity import Sparse
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
-_warned: set[str] = set()
 
 
 def replace_sdpa(
@@ -32,9 +32,7 @@ def replace_sdpa(
 
 @torch.compiler.assume_constant_result  # So torch.compile runs it while tracing, and does not break the graph.
 def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        logging.getLogger("keel").warning("%s", message)
+    log_once(logging.WARNING, message)
 
 
 class SdpaMode(TorchFunctionMode):

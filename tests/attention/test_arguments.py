@@ -7,7 +7,7 @@ import pytest
 import torch
 from judge import assert_attends, noise
 
-from keel_attention import attend, attention, dispatch, native
+from keel_attention import attend, attention, native
 from keel_attention.errors import Unsupported
 
 X = torch.zeros(1, 4, 8, 64)
@@ -57,7 +57,7 @@ NO_KERNEL = {
 
 @pytest.mark.parametrize("reason", NO_KERNEL)
 def test_a_call_with_no_kernel_raises_or_falls_back_with_one_log_line(device, reason, caplog, monkeypatch):
-    monkeypatch.setattr(dispatch, "_logged", set())
+    monkeypatch.setattr("keel_attention.log.logged", set())
     q, k, v = NO_KERNEL[reason](device)
     with pytest.raises(Unsupported, match=reason):
         attention(q, k, v, backend="int8")

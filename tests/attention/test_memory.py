@@ -6,7 +6,7 @@ import pytest
 import torch
 from judge import assert_attends, noise
 
-from keel_attention import attend, attention, dispatch, native, sdpa
+from keel_attention import attend, attention, native, sdpa
 from keel_attention.errors import Unsupported
 
 MIB = 1 << 20
@@ -101,7 +101,7 @@ def test_a_failed_allocation_is_retried_smaller(scratch_room):
 
 
 def test_with_no_room_for_scratch_the_render_goes_on(scratch_room, caplog, monkeypatch):
-    monkeypatch.setattr(dispatch, "_logged", set())
+    monkeypatch.setattr("keel_attention.log.logged", set())
     scratch_room(0)
     q, k, v = noise()
     with caplog.at_level(logging.WARNING, "keel"):

@@ -90,7 +90,7 @@ def test_a_model_can_refuse_quantisation(host, patch, model, qkv, monkeypatch, a
 
 
 def test_int8_falls_back_with_one_log_line(patch, model, caplog, monkeypatch):
-    monkeypatch.setattr("keel_attention.dispatch._logged", set())  # Other tests have met the same reason.
+    monkeypatch.setattr("keel_attention.log.logged", set())  # Other tests have met the same reason.
     inputs = (*torch.randn(3, 1, 40, 2 * 392), 2)
     with caplog.at_level(logging.INFO, logger="keel"):
         results = [call(patch(), *inputs) for _ in range(3)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 from processes import Processes
 
-from keel_attention import sdpa_mode
+from keel_attention import log
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]
 
@@ -24,5 +24,5 @@ def processes():
 
 @pytest.fixture(autouse=True)
 def unwarned_and_seeded():
-    sdpa_mode._warned.clear()
+    log.logged.clear()
     torch.manual_seed(0)
