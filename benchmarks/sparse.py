@@ -17,9 +17,10 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from benchmarks.targets import GPU, finish, kernel_milliseconds, ms, verdict
+from benchmarks.targets import GPU, can_run, finish, kernel_milliseconds, ms, verdict
 from keel_attention import Sparse, attention, audit
 from keel_attention.bench import chart, sparse, timing
+from keel_attention.bench.contenders import contenders
 from keel_attention.bench.suite import SHAPES, Case, Row
 
 KERNELS = ("portable", "portable_128", "hopper")  # With TMA, with cp.async, and Hopper's own.
@@ -49,7 +50,8 @@ def curves(args: argparse.Namespace) -> None:
     verdict("tolerance 0.05 over dense", ours["dense"]["ms"] / ours["tolerance 0.05"]["ms"], 2)
     verdict("density at 0.05", ours["tolerance 0.05"]["density"], most=0.32)
     verdict("density at 0.1", ours["tolerance 0.1"]["density"], most=0.15)
-    if hopper:
+    ran = {row["backend"] for row in rows if "ms" in row}
+    if can_run("Hopper's time over portable's", ran, "keel hopper"):
         verdict(
             "Hopper's time over portable's, at worst", max(hopper[at]["ms"] / ours[at]["ms"] for at in ours), most=1
         )
@@ -90,7 +92,9 @@ def errors(args: argparse.Namespace) -> None:
 
 def noise(_args: argparse.Namespace) -> None:
     qkv, setting = SHAPES["h3"].make(GPU), Sparse(tolerance=0.05)
-    for kernel in KERNELS[: 3 if torch.cuda.get_device_capability(GPU) == (9, 0) else 2]:
+    for kernel in KERNELS:
+        if kernel == "hopper" and not can_run("noise, keel hopper", contenders(GPU), "keel hopper"):
+            continue
         with audit() as calls:
             INT8(*qkv, kernel=kernel, sparse=setting)
         dense, taken = (ms(INT8, *qkv, kernel=kernel, sparse=each) for each in (None, setting))

@@ -1,7 +1,7 @@
 """Keel's speed targets, each a ratio within this one run: `python benchmarks/targets.py [section ...]`.
 
-The targets are set for an H100. It exits with 1 if one is missed. `speed` lists as "not run" those that need a peer
-or a kernel that is not here; the other sections leave such contenders out.
+The targets are set for an H100. It exits with 1 if one is missed. Those that need a peer or a kernel that is not here
+are listed as "not run".
 """
 
 import argparse
@@ -12,7 +12,7 @@ import statistics
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -49,6 +49,12 @@ def verdict(what: str, value: float, least: float = -math.inf, most: float = mat
         missed.append(what)
 
 
+def can_run(what: str, field: Container[str], *needed: str) -> bool:
+    if absent := [name for name in needed if name not in field]:
+        print(f"not run {what}: it needs {' and '.join(absent)}", flush=True)
+    return not absent
+
+
 def finish(parser: argparse.ArgumentParser, names: list[str], sections: Mapping[str, Callable[[], None]]) -> NoReturn:
     """Runs the named sections, or all, and exits."""
     if unknown := set(names) - set(sections):
@@ -69,8 +75,7 @@ def ms(function: Callable[..., object], *tensors: torch.Tensor, seconds: float =
 def speed() -> None:
     field = contenders(GPU)
     for shape, ours, peers, least in SPEED_TARGETS:
-        if absent := [name for name in (ours, *peers) if name not in field]:
-            print(f"not run {shape}, {ours}: it needs {' and '.join(absent)}")
+        if not can_run(f"{shape}, {ours}", field, ours, *peers):
             continue
         qkv = SHAPES[shape].make(GPU)
         own, best = ms(field[ours], *qkv), min(ms(field[peer], *qkv) for peer in peers)
@@ -89,7 +94,7 @@ def masks() -> None:
     }
     field = contenders(GPU)
     for name in ("keel hopper", "keel portable", "pytorch", "comfy-kitchen"):
-        if name not in field:
+        if not can_run(f"masks, {name}", field, name):
             continue
         plain = ms(field[name], *qkv, seconds=0.05)
         for form, (mask, most) in forms.items():
@@ -103,7 +108,8 @@ def masks() -> None:
 
 def uneven() -> None:
     """The slowest inputs: every tile needs a scale for each key, a gain for each value, or both."""
-    field = {name: function for name, function in contenders(GPU).items() if name in ("keel hopper", "keel portable")}
+    found = contenders(GPU)
+    field = {name: found[name] for name in ("keel hopper", "keel portable") if can_run(f"uneven, {name}", found, name)}
     even = SHAPES["h3"].make(GPU)
     for name, enlarged in (("keys", [1]), ("values", [2]), ("keys and values", [1, 2])):
         qkv = [x.clone() for x in even]
