@@ -95,6 +95,7 @@ def assert_passes_tests(*python, plugin, selection, **environment):
     shutil.copytree(ROOT / "tests", plugin / "tests", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(ROOT / "benchmarks", plugin / "benchmarks")
     selection = [*selection, "-k", " and ".join(f"not {name}" for name in NOT_REPEATED)]
-    summary = run(*python, "-m", "pytest", "-q", *selection, cwd=plugin / "tests", **environment).splitlines()[-1]
-    print(summary)
-    assert " passed" in summary
+    output = run(*python, "-m", "pytest", "-q", *selection, cwd=plugin / "tests", **environment)
+    summary = re.search(r"\d+ passed.*", output)  # Not always the last line: Wine remarks on killed processes.
+    assert summary, output
+    print(summary[0])
