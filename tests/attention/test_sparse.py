@@ -144,6 +144,21 @@ def test_odd_inputs_stay_within_the_tolerance(int8, odd):
     assert relative_error(full[:, :, ::9], expected) <= 1.1 * dense_error + 0.001
 
 
+@pytest.mark.parametrize(
+    ("sinks", "sharpness", "logit", "value"),
+    [(1, 0.1, 9, 0), (1, 0.1, 11, 1), (1, 0.5, 13, 0), (4, 0.1, 9, 1), (4, 0.1, 13, 0), (4, 0.5, 11, 0)],
+)
+def test_the_weights_that_a_summarised_sink_drowns_count_as_error(int8, sinks, sharpness, logit, value):
+    """A sink's own summary is nearly exact, but the others' weights are rounded against it."""
+    q, k, v = scene(dim=32, sharpness=sharpness, dtype=torch.float32)
+    q[..., 0], k[..., 0], v = 4, 0, v + 1
+    k[:, :, :sinks, 0], v[:, :, :sinks] = (logit - math.log(sinks)) * math.sqrt(32) / 4, value * torch.randn(32)
+    full = int8(q, k, v, sparse=EVERY_TILE)
+    assert relative_error(int8(q, k, v, sparse=Sparse(tolerance=0.03)), full) <= 1.15 * 0.03
+    out, call = audited(int8, q, k, v, sparse=Sparse(density=0.01))
+    assert call.error >= 0.75 * relative_error(out, full) > 0.02
+
+
 def test_nan_reaches_the_rows_that_see_it(int8):
     q, k, v = scene(heads=2, dim=32)
     q[0, 0, 77, 3] = k[0, 1, 500, 1] = math.nan

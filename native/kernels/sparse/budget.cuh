@@ -38,7 +38,7 @@ class Ladder {
       const Probe exact = in_full[tile], summary = summarised[tile];
       KEEL_UNROLLED for (int i = 0; i < kTerms; ++i) {
         sums[i] += term(exact, i);
-        sums[kTerms + i / kSketchSize] += fabsf(term(summary, i) - term(exact, i));
+        sums[kTerms + i / kSketchSize] += fabsf(term(summary, i)) + fabsf(term(exact, i));
       }
     }
     across_block(sums, [](float a, float b) { return a + b; });
@@ -46,13 +46,22 @@ class Ladder {
     // Integer sums do not depend on their order.
     const float to_fixed[2] = {fminf(factor_for(sums[kTerms], 0x1p30F), 1e30F),
                                fminf(factor_for(sums[kTerms + 1], 0x1p30F), 1e30F)};
-    for (int tile = own; tile < p.tiles; tile += kLevels) {
+    const auto add_change = [&](int level, auto change) {
+      KEEL_UNROLLED for (int i = 0; i < kTerms; ++i) {
+        atomicAdd(&changes[i][level + 1], __float2int_rn(change(i) * to_fixed[i / kSketchSize]));
+      }
+    };
+    for (int first = warp_index() * 32; first < p.tiles; first += kLevels) {
+      const int tile = min(first + lane_index(), p.tiles - 1);
       const Probe exact = in_full[tile], summary = summarised[tile];
       const int level = levels[tile];
-      if (level == kHiddenLevel || level == kExactLevel) continue;
-      KEEL_UNROLLED for (int i = 0; i < kTerms; ++i) {
-        const float change = (term(summary, i) - term(exact, i)) * to_fixed[i / kSketchSize];
-        atomicAdd(&changes[i][level + 1], __float2int_rn(change));
+      int drowning[kLossSteps];
+      find_drowning(summary.log_mass - top[0], level, drowning);
+      if (first + lane_index() >= p.tiles || level == kHiddenLevel || level == kExactLevel) continue;
+      add_change(level, [&](int i) { return term(summary, i) - term(exact, i); });
+      KEEL_UNROLLED for (int step = 0; step < kLossSteps; ++step) {
+        if (drowning[step] == kExactLevel) continue;
+        add_change(max(level, drowning[step]), [&](int i) { return -lost_share(step, pilot) * term(summary, i); });
       }
     }
     __syncthreads();
@@ -73,6 +82,18 @@ class Ladder {
   }
 
  private:
+  // The lowest level among the warp's tiles that drown this lane's. A level travels in the last bits of its mass.
+  KEEL_DEVICE static void find_drowning(float log_mass, int level, int (&lowest)[kLossSteps]) {
+    const int both = (__float_as_int(log_mass) & -kLevels) | level;
+    KEEL_UNROLLED for (int& each : lowest) each = kExactLevel;
+    KEEL_UNROLLED for (int lane = 0; lane < 32; ++lane) {
+      const int other = __shfl_sync(ptx::kWholeWarp, both, lane);
+      KEEL_UNROLLED for (int step = 0; step < kLossSteps; ++step) {
+        if (drowns(step, __int_as_float(other), log_mass)) lowest[step] = min(lowest[step], other & (kLevels - 1));
+      }
+    }
+  }
+
   template <int kCount, class Combine>
   KEEL_DEVICE static void across_block(float (&x)[kCount], Combine combine) {
     __shared__ float parts[kCount][kWarps];

@@ -201,6 +201,19 @@ KEEL_SHARED float sketch_sign(const Params& p, int row, int lane, int index) {
   return ((hash ^ (hash >> 16U)) >> index & 1U) != 0 ? -1.F : 1.F;
 }
 
+// Attention rounds the summaries of 32 tiles against the heaviest that it uses, and the pilot each tile's against its
+// own. So once a far heavier tile beside it is summarised, such as a sink's, a tile's weight changes, in two steps.
+// Where its four summaries round to under 2 it is off by a quarter, and where they round to 0 it is lost.
+constexpr int kLossSteps = 2;
+KEEL_SHARED bool drowns(int step, float log_mass, float other_log_mass) {
+  return log_mass > other_log_mass + (step == 0 ? 5.F : 7.F);
+}
+// The quarter's sign is not known. Pilot rows take turns, so that it cannot cancel the summaries' own error.
+KEEL_SHARED float lost_share(int step, int pilot) {
+  const float quarter = pilot % 2 == 0 ? 0.25F : -0.25F;
+  return step == 0 ? quarter : 1 - quarter;
+}
+
 // A pilot row's softmax sums, or a change in them.
 struct Sums {
   float sketch[kSketchSize];

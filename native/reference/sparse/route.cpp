@@ -42,8 +42,8 @@ Probe probe_of(const Params& p, const Tile& tile, const Weighed& weighed, const 
   return probe;
 }
 
-void add(Sums& sums, const Probe& probe, float top, float sign) {
-  const float mass = sign * std::exp2(probe.log_mass - top);
+void add(Sums& sums, const Probe& probe, float top, float factor) {
+  const float mass = factor * std::exp2(probe.log_mass - top);
   for (int i = 0; i < kSketchSize; ++i) sums.sketch[i] += mass * probe.at(i);
   sums.mass += mass;
 }
@@ -59,14 +59,25 @@ void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
     top = std::fmax(top, std::fmax(in_full[tile].log_mass, summarised[tile].log_mass));
   Sums full{};
   for (int tile = 0; tile < p.tiles; ++tile) add(full, in_full[tile], top, 1);
+  std::array<Sums, kLevels> changes{};  // What summarising each level brings.
+  for (int tile = 0; tile < p.tiles; ++tile) {
+    if (levels[tile] == kHiddenLevel) continue;
+    add(changes.at(levels[tile]), summarised[tile], top, 1);
+    add(changes.at(levels[tile]), in_full[tile], top, -1);
+    for (int step = 0; step < kLossSteps; ++step) {
+      std::uint8_t drowning = kExactLevel;
+      for (int other = tile / 32 * 32; other < std::min(tile / 32 * 32 + 32, p.tiles); ++other) {
+        if (!drowns(step, summarised[other].log_mass, summarised[tile].log_mass)) continue;
+        drowning = std::min(drowning, levels[other]);
+      }
+      add(changes.at(std::max(drowning, levels[tile])), summarised[tile], top, -lost_share(step, pilot));
+    }
+  }
   Sums change{};
   for (int cut = 0; cut < kLevels; ++cut) {
     p.sparse.ladders[index * kLevels + cut] = drawn.weight * rung_of(cut, full, change);
-    for (int tile = 0; tile < p.tiles && cut != kHiddenLevel; ++tile) {
-      if (levels[tile] != cut) continue;
-      add(change, summarised[tile], top, 1);
-      add(change, in_full[tile], top, -1);
-    }
+    for (int i = 0; i < kSketchSize; ++i) change.sketch[i] += changes.at(cut).sketch[i];
+    change.mass += changes.at(cut).mass;
   }
 }
 
