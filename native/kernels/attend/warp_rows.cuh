@@ -20,8 +20,9 @@ struct WarpRows {
   static constexpr int kKeys = kFormat.keys();
   static constexpr Counting kCounting =
       kFormat.precise ? Counting::kPrecise : (kVariant.masked ? Counting::kFractions : Counting::kPlain);
-  static constexpr int kLag =
-      kVariant.family == Family::kHopper && kVariant.masked && kDim == 128 ? 16 : 32;  // Measured.
+  static constexpr bool kShortLag =  // Measured.
+      kVariant.family == Family::kHopper ? kVariant.masked : kVariant.bulk && !kVariant.masked && !kVariant.sparse;
+  static constexpr int kLag = kShortLag && kDim == 128 ? 16 : 32;
   // Where a second copy of `add` would spill, gains are counted in a pass of their own.
   static constexpr bool kTwoAdds = kDim < 256;
 

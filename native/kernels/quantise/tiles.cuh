@@ -47,7 +47,6 @@ class TilePacker {
       keys[r] = visible ? slot_.row(p_, p_.k, row) : nullptr;
       values[r] = visible ? slot_.row(p_, p_.v, row) : nullptr;
       if (visible) Row<kDim>::prefetch(keys[r], p_.k, static_cast<int>(p_.shape.dim));
-      if (visible) Row<kDim>::prefetch(values[r], p_.v, static_cast<int>(p_.shape.dim));
     }
     if (kDense && p_.causal && __syncthreads_or(steep(bias_[0]) || steep(bias_[1])) != 0) {
       KEEL_UNROLLED for (float& bias : bias_) bias = bias == -kInfinity ? bias : 0;
@@ -56,7 +55,7 @@ class TilePacker {
     TileHeader header{};
     float key_scale[2];
     float gain[2];
-    pack_keys(keys, factors, key_peaks, logits, header, key_scale);
+    pack_keys(keys, values, factors, key_peaks, logits, header, key_scale);
     if (!kPrecise && folds_biases(p_)) fold_biases(biases, header);
     pack_values(values, factors, value_peaks, logits, header, gain);
     write_terms(biases, header, key_scale, gain);
@@ -117,10 +116,15 @@ class TilePacker {
     }
   }
 
-  KEEL_DEVICE void pack_keys(const std::byte* const (&sources)[2], const Factors& factors, float* peaks, float* logits,
-                             TileHeader& header, float (&scale)[2]) {
+  KEEL_DEVICE void pack_keys(const std::byte* const (&sources)[2], const std::byte* const (&values)[2],
+                             const Factors& factors, float* peaks, float* logits, TileHeader& header,
+                             float (&scale)[2]) {
     Row<kDim> rows[2];
     Row<kDim>::load(rows, sources, p_.k, static_cast<int>(p_.shape.dim));
+    // Any sooner, the values would hold up the keys.
+    KEEL_UNROLLED for (const std::byte* row : values) {
+      if (row) Row<kDim>::prefetch(row, p_.v, static_cast<int>(p_.shape.dim));
+    }
     centred_ = __syncthreads_or(centred_) != 0;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(factors.key_mean);
     KEEL_UNROLLED for (int r = 0; kDense && r < 2; ++r) {
@@ -180,13 +184,16 @@ class TilePacker {
     const auto logit = [&](int index) { return peaks[index] < 0 ? -kInfinity : logits[index]; };
     float top = kLowestLogit;
     KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) top = fmaxf(top, logit(i + lane_index()));
-    top = warp_max(top);
+    // Integers are reduced in one instruction, and floats in five shuffles. These order as the floats do.
+    const auto ordered = [](int bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; };
+    top = __int_as_float(ordered(reduce_max(ordered(__float_as_int(top)))));
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) own[r] = ptx::exp2(logit(key(r)) - top);
     Focus part;
     KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) {
       part.add(ptx::exp2(logit(i + lane_index()) - top), peaks[i + lane_index()]);
     }
-    return {warp_sum(part.total), warp_sum(part.faint), warp_max(part.loudest)};
+    const auto sum = [](float x) { return static_cast<float>(reduce_add(__float2int_rn(x * 0x1p23F))) * 0x1p-23F; };
+    return {sum(part.total), sum(part.faint), __int_as_float(reduce_max(__float_as_int(part.loudest)))};
   }
 
   KEEL_DEVICE void pack_values(const std::byte* const (&sources)[2], const Factors& factors, float* peaks,
