@@ -74,7 +74,7 @@ def main() -> None:
     built_in = module.SpeedModel(card, "", [])
 
     for dim, new, old in zip(DIMS, refitted.weights, built_in.weights, strict=True):
-        int8, pytorch = (", ".join(f"{weight:.3g}" for weight in terms) for terms in (new.int8, new.pytorch))
+        int8, pytorch = (", ".join(f"{round(each, 9):.3g}" for each in terms) for terms in (new.int8, new.pytorch))
         print(f"{{{{{int8}}}, {{{pytorch}}}}},  // {dim}{': not timed' if new.int8 == old.int8 else ''}")
     print(f"{{{', '.join(ragged_penalty(timings, dim) for dim in DIMS)}}}  // kH100RaggedPenalty")
     free = [timing for timing in timings if timing[0][4] >= module.FEWEST_KEYS]  # Below it, speed does not decide.

@@ -16,18 +16,17 @@ constexpr std::int64_t kPackToAttendTime = 4;  // For one tile on one multiproce
 constexpr double kMaskPenalty = 1.4;           // What a mask costs PyTorch's kernels beyond what it costs Keel's.
 constexpr double kSlowPenalty = 4;
 
-// Fitted to 691 shapes, with 8 to 56 heads and 16 to 32,768 rows, on an H100 SXM with torch 2.11.
-// benchmarks/refit.py prints this table for other timings.
+// What benchmarks/refit.py prints for benchmarks/h100_timings.json, from an H100 SXM with torch 2.11.
 // clang-format off
 constexpr std::array<Weights, 3> kH100 = {{
-    {{2.84, 10.2, 1.47e-4, 4.97, 6.08e-3, 2.65e-4}, {4.83, 1.17, 8.24e-3, 7.41e-6, 4.11e-6}},
-    {{5.35, 9.76, 2.86e-4, 7.37, 7.35e-3, 3.48e-4}, {4.52, 1.63, 1.10e-2, 9.01e-4, 9.98e-6}},
-    {{16.7, 17.1, 5.88e-4, 9.79, 2.76e-2, 9.29e-4}, {4.64, 3.91, 2.00e-2, 1.97e-3, 1.27e-5}},
+    {{15.8, 0, 0.000178, 5.3, 0.00638, 0.000244}, {2.72, 1.25, 0.00814, 0.000261, 8.58e-06, 0}},  // 64
+    {{23.7, 4.84, 0.000317, 6.46, 0.00781, 0.00036}, {3.82, 1.39, 0.0111, 0.00104, 1.27e-05, 0}},  // 128
+    {{44.7, 0, 0.000668, 10.5, 0.0283, 0.000968}, {7.44, 3.94, 0.0201, 0.00179, 4.99e-06, 0}},  // 256
 }};
 // clang-format on
 
 // What it costs cuDNN there, for each head size, when the keys are no multiple of 128.
-constexpr std::array<double, 3> kH100RaggedPenalty = {1.16, 1.10, 1.06};
+constexpr std::array<double, 3> kH100RaggedPenalty = {1.14, 1.1, 1.05};
 
 // Cautious: PyTorch runs at the card's 16-bit peak with every multiprocessor busy, Keel at the planner's low estimate,
 // and it quantises at 200 GB/s.

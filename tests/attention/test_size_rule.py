@@ -14,6 +14,7 @@ from judge import noise
 
 from keel_attention import attention, bench, native, size_rule
 
+ROOT = Path(__file__).parents[2]
 H100, RTX_5060_TI = (90, 132, 1_980_000, 232_448), (120, 36, 2_572_000, 101_376)
 
 
@@ -102,9 +103,24 @@ def test_unreadable_timings_are_left_alone_and_named_in_the_log(card, spoil, cap
     assert path.read_text() == text
 
 
-def refit(file):
-    script = Path(__file__).parents[2] / "benchmarks/refit.py"
-    return subprocess.run([sys.executable, script, file], capture_output=True, text=True)
+def refit(*file):
+    return subprocess.run([sys.executable, ROOT / "benchmarks/refit.py", *file], capture_output=True, text=True)
+
+
+def numbers(row):
+    return [float(number) for number in re.findall(r"[\d.e+-]+", row.partition("//")[0])]
+
+
+def test_the_built_in_rule_is_the_fit_of_the_timings_in_the_repository():
+    done = refit()
+    assert done.returncode == 0, done.stderr
+    *rows, ragged, verdict, _ = done.stdout.splitlines()
+    for row, weights in zip(rows, built_in(H100).weights, strict=True):
+        assert "not timed" not in row
+        assert numbers(row) == pytest.approx([*weights.int8, *weights.pytorch], rel=0.01)
+    source = (ROOT / "native/runtime/speed_model.cpp").read_text(encoding="utf-8")
+    assert f"kH100RaggedPenalty = {ragged.partition('  //')[0]};" in source
+    assert verdict.startswith("The built-in rule picks the slower path on 0 of")
 
 
 def test_refitting_recovers_the_rate_behind_the_timings(card):
@@ -112,8 +128,7 @@ def test_refitting_recovers_the_rate_behind_the_timings(card):
     done = refit(size_rule.path(0))
     assert done.returncode == 0, done.stderr
     (row,) = [line for line in done.stdout.splitlines() if line.endswith("// 128")]
-    weights = [float(number) for number in re.findall(r"[\d.e+-]+", row.partition("//")[0])]
-    assert weights[9] == pytest.approx(128 * 132 * 1e-5, rel=0.05)  # A key, for 128 rows on each multiprocessor.
+    assert numbers(row)[9] == pytest.approx(128 * 132 * 1e-5, rel=0.05)  # A key, for 128 rows on each multiprocessor.
     assert "// 64: not timed" in done.stdout
     misses = dict(re.findall(r"The (\S+) rule picks the slower path on (\d+) of 18", done.stdout))
     assert int(misses["built-in"]) > 0 and misses["refitted"] == "0"
