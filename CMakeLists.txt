@@ -58,7 +58,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${fatal_errors})
 file(STRINGS ${fatal_errors} codes REGEX "^[0-9]")
 list(TRANSFORM codes REPLACE ",.*" "")
 list(JOIN codes "," codes)
-set_source_files_properties(native/runtime/cuda_driver.cpp PROPERTIES COMPILE_DEFINITIONS "KEEL_FATAL_ERRORS=${codes}")
+set_source_files_properties(native/runtime/cuda/cuda_driver.cpp PROPERTIES COMPILE_DEFINITIONS "KEEL_FATAL_ERRORS=${codes}")
 
 # These two layers are mostly templates of their libraries and hold no hot loop. As one lightly optimised unit each,
 # they compile several times faster.

@@ -10,7 +10,7 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def images_source(images: list[Path]) -> str:
-    """Defines runtime/images.h. Whole words compile fast, and give an image the alignment that the driver needs."""
+    """Defines runtime/cuda/images.h. Whole words compile fast, and align an image as the driver needs."""
     digest = hashlib.sha256()
     cases = []
     for image in sorted(images):
@@ -20,7 +20,7 @@ def images_source(images: list[Path]) -> str:
         cases.append(f'if (stem == "{image.stem}") {{ static const std::uint64_t data[] = {{{words}}}; return data; }}')
     return "\n".join(
         [
-            '#include <cstdint>\n#include "runtime/images.h"',
+            '#include <cstdint>\n#include "runtime/cuda/images.h"',
             "const void* keel::kernel_image([[maybe_unused]] std::string_view stem) {",
             *cases,
             "return nullptr;\n}",

@@ -1,4 +1,4 @@
-# The library keel_images: every native/kernels/**/*.cu as a compressed fat binary, behind runtime/images.h.
+# The library keel_images: every native/kernels/**/*.cu as a compressed fat binary, behind runtime/cuda/images.h.
 set(KEEL_CUDA_ARCHITECTURES "75;80;86;89;90;120" CACHE STRING "Architectures to compile for; 80 adds PTX, 90 adds Hopper")
 set(KEEL_NVCC_FLAGS "" CACHE STRING "More flags for nvcc or NVRTC")
 set(KEEL_NVRTC "" CACHE PATH "The folder of NVIDIA's wheels, to compile with NVRTC instead of nvcc")
@@ -89,7 +89,7 @@ else()
   keel_compile_kernels(images)
   file(CONFIGURE OUTPUT images/compiled_for.cmake CONTENT "set(compiled_for ${compiled_for})\n")
 endif()
-set_source_files_properties(native/runtime/catalogue.cpp PROPERTIES COMPILE_DEFINITIONS "${compiled_for}")
+set_source_files_properties(native/runtime/plan/catalogue.cpp PROPERTIES COMPILE_DEFINITIONS "${compiled_for}")
 
 add_custom_command(OUTPUT images.cpp
   COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/cmake/generate.py images.cpp ${images}

@@ -3,19 +3,37 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
 
+#include "runtime/cuda/shared_library.h"
 #include "runtime/executor.h"
-#include "runtime/shared_library.h"
 
 namespace keel {
 namespace {
 
-// An empty tensor stands for no mask or no lse: torch 2.9 passes optionals on a heap that a MinGW module cannot free.
+// An empty tensor stands for no mask, block mask or lse: torch 2.9 passes optionals on a heap that a MinGW module
+// cannot free.
 constexpr const char* kSchema =
-    "run(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor(a!) out, Tensor(b!) lse, Tensor(c!) scratch, Tensor order, "
-    "float scale, int piece, int stream) -> int";
-enum Argument : std::uint8_t { kQ, kK, kV, kMask, kOut, kLse, kScratch, kOrder, kScale, kPiece, kStream };
+    "run(Tensor q, Tensor k, Tensor v, Tensor mask, Tensor keep, Tensor(a!) out, Tensor(b!) lse, Tensor(c!) scratch, "
+    "Tensor plan, "
+    "float scale, float query_gain, float tolerance, float density, int piece, int stream) -> int";
+enum Argument : std::uint8_t {
+  kQ,
+  kK,
+  kV,
+  kMask,
+  kKeep,
+  kOut,
+  kLse,
+  kScratch,
+  kPlan,
+  kScale,
+  kQueryGain,
+  kTolerance,
+  kDensity,
+  kPiece,
+  kStream
+};
 
 // The functions are looked up at run time, so that the module also imports where there is no torch.
 #define KEEL_TORCH_FUNCTION(name) \
@@ -94,39 +112,48 @@ void attend(const StableIValue* stack) {
   const auto count = [&](Argument which) { return get(torch->get_numel, handle(which)); };
   const auto data = [&](Argument which) { return get(torch->get_data_ptr, handle(which)); };
 
-  require(count(kOrder) == sizeof(Order) && get(torch->get_device_index, handle(kOrder)) < 0,
-          "the order is not a plan's");
-  Order order{};
-  std::memcpy(&order, data(kOrder), sizeof order);
+  const auto number = [&](Argument which) { return static_cast<float>(same_bits<double>(stack[which])); };
 
+  require(count(kPlan) == sizeof(Plan) && get(torch->get_device_index, handle(kPlan)) < 0,
+          "the bytes are not a plan's");
+  const auto plan = std::bit_cast<Plan>(*static_cast<const std::array<std::byte, sizeof(Plan)>*>(data(kPlan)));
   const Tensor q(handle(kQ)), k(handle(kK)), v(handle(kV)), out(handle(kOut));
-  require(k.sizes == v.sizes && q.sizes == out.sizes && q.sizes[0] == k.sizes[0] && q.sizes[3] == k.sizes[3],
-          "the shapes disagree");
-  require(count(kQ) > 0 && count(kK) > 0 && q.sizes[1] % k.sizes[1] == 0,
-          "the shapes are empty, or the heads do not divide");
-  Problem problem{.shape = {q.sizes[0], q.sizes[1], k.sizes[1], q.sizes[2], k.sizes[2], q.sizes[3]},
-                  .mask = {},
-                  .causal = order.causal != 0,
-                  .sparsity = order.sparsity};
-  Call call{.q = q.view, .k = k.view, .v = v.view, .mask = {}, .out = out.view, .stage = order.stage};
-  call.scale = static_cast<float>(same_bits<double>(stack[kScale]));
+  Call call{.q = q.view,
+            .k = k.view,
+            .v = v.view,
+            .mask = {},
+            .out = out.view,
+            .scale = number(kScale),
+            .query_gain = number(kQueryGain),
+            .tolerance = number(kTolerance),
+            .density = number(kDensity)};
   call.scratch = static_cast<std::byte*>(data(kScratch));
   if (count(kLse) > 0) call.lse = static_cast<float*>(data(kLse));
+  MaskShape mask_shape;
   if (count(kMask) > 0) {
     const Tensor mask(handle(kMask));
-    problem.mask = {mask.sizes[0], mask.sizes[1], mask.sizes[2]};
+    mask_shape = {mask.sizes[0], mask.sizes[1], mask.sizes[2]};
     call.mask = mask.view;
   }
 
-  const Plan plan(order.stage == Stage::kWhole ? ungrouped(problem) : problem, kVariants.at(order.kernel),
-                  order.schedule);
+  const Shape shape{q.sizes[0], q.sizes[1], k.sizes[1], q.sizes[2], k.sizes[2], q.sizes[3]};
+  require(k.sizes == v.sizes && q.sizes == out.sizes && q.sizes[0] == k.sizes[0] && q.sizes[3] == k.sizes[3] &&
+              shape == plan.params().shape && mask_shape == plan.params().mask_shape,
+          "the shapes are not the plan's");
+  if (const std::int64_t size = plan.block_size(); size > 0) {
+    const Tensor keep(handle(kKeep));
+    const auto [batch, heads, rows, columns] = keep.sizes;
+    require((batch == 1 || batch == shape.batch) && (heads == 1 || heads == shape.heads) &&
+                rows == ceil_div(shape.queries, size) && columns == ceil_div(shape.keys, size),
+            "the block mask does not fit the plan");
+    call.keep = keep.view;
+  }
   require(count(kScratch) >= plan.scratch_bytes(), "the scratch is too small for the plan");
-  const std::int64_t first = static_cast<std::int64_t>(stack[kPiece]) * order.steps_per_piece;
-  const Steps steps{first, first + order.steps_per_piece};
+  const auto piece = static_cast<std::int64_t>(stack[kPiece]);
   if (const int device = get(torch->get_device_index, handle(kQ)); device >= 0) {
-    run_on_card(device, same_bits<Stream>(stack[kStream]), plan, call, steps);
+    run_on_card(device, same_bits<Stream>(stack[kStream]), plan, call, piece);
   } else {
-    run_on_cpu(plan, call, steps);
+    run_on_cpu(plan, call, piece);
   }
 }
 
@@ -141,7 +168,7 @@ void boxed_attend(StableIValue* stack, std::uint64_t /*arguments*/, std::uint64_
     status = kOperatorFailed;
     last_error() = error.what();
   }
-  for (int tensor = kQ; tensor <= kOrder; ++tensor)
+  for (int tensor = kQ; tensor <= kPlan; ++tensor)
     torch->delete_tensor_object(same_bits<AtenTensorHandle>(stack[tensor]));
   stack[0] = static_cast<StableIValue>(status);
 }

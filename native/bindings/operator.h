@@ -4,19 +4,7 @@
 #include <filesystem>
 #include <string>
 
-#include "runtime/plan.h"
-
 namespace keel {
-
-// The planner's decisions. They reach the operator as the bytes of one CPU tensor, since each argument costs host time.
-struct Order {
-  std::int64_t kernel;  // An index into kVariants.
-  std::int64_t causal;
-  std::int64_t steps_per_piece;
-  Schedule schedule;
-  Sparsity sparsity;
-  Stage stage;
-};
 
 // The operator returns 0, a CUresult, or this for any other failure. It never throws into torch.
 constexpr int kOperatorFailed = -1;

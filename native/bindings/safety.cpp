@@ -8,8 +8,8 @@
 #include "safety/clock.h"
 #include "safety/monitor.h"
 #include "safety/probe.h"
-#include "safety/sampler.h"
 #include "safety/self_test.h"
+#include "safety/supervisor.h"
 
 namespace keel {
 
@@ -33,11 +33,19 @@ std::vector<std::int64_t> shape_from(const py::tuple& sizes) {
 void bind_safety(py::module_& parent) {
   using safety::dump;
   using safety::Json;
-  using safety::Monitor;
+  using safety::Obstacle;
   using safety::Render;
+  using safety::Supervisor;
   using Text = const std::string&;
   const py::call_guard<py::gil_scoped_release> slow;  // For whatever may wait on the disk or the driver.
   py::module_ module = parent.def_submodule("safety");
+
+  py::enum_<Obstacle>(module, "Obstacle")
+      .value("REFUSED", Obstacle::kRefused)
+      .value("NEEDS_TEST", Obstacle::kNeedsTest)
+      .value("FAULTED", Obstacle::kFaulted)
+      .value("SAFE_MODE", Obstacle::kSafeMode)
+      .value("NEEDS_REFRESH", Obstacle::kNeedsRefresh);
 
   py::class_<Render, std::shared_ptr<Render>>(module, "Render")
       .def(
@@ -53,52 +61,52 @@ void bind_safety(py::module_& parent) {
       .def("await_sample", &Render::await_sample, slow)
       .def("stop_sampling", &Render::stop_sampling, slow);
 
-  py::class_<Monitor>(module, "Monitor")
+  py::class_<Supervisor>(module, "Supervisor")
       .def(py::init<const std::filesystem::path&, int>())
-      .def("admit",
-           [](Monitor& monitor, int device, Text kernel, int guard) {
-             auto [admission, reason] = monitor.admit(device, kernel, static_cast<safety::Guard>(guard));
-             return std::pair(static_cast<int>(admission), std::move(reason));
+      .def("refusal",
+           [](Supervisor& supervisor, int device, Text kernel, bool self_test, bool safe_mode) {
+             return supervisor.refusal(device, kernel, {self_test, safe_mode});
            })
       .def("note_call",
-           [](Monitor& monitor, std::optional<int> device, std::string&& backend, std::optional<std::string>&& kernel,
-              const py::sequence& shape, std::uint64_t scratch_bytes, std::optional<std::string>&& reason) {
-             monitor.note_call(
+           [](Supervisor& supervisor, std::optional<int> device, std::string&& backend,
+              std::optional<std::string>&& kernel, const py::sequence& shape, std::uint64_t scratch_bytes,
+              std::optional<std::string>&& reason) {
+             supervisor.note_call(
                  {device, std::move(backend), std::move(kernel), shape_from(shape), scratch_bytes, std::move(reason)});
            })
-      .def("note_fault", &Monitor::note_fault, slow)
-      .def("check_contexts", &Monitor::check_contexts, slow)
+      .def("note_fault", &Supervisor::note_fault, slow)
+      .def("check_contexts", &Supervisor::check_contexts, slow)
       .def(
-          "observe", [](Monitor& monitor, Text readings) { monitor.observe(Json::parse(readings)); }, slow)
+          "observe", [](Supervisor& supervisor, Text readings) { supervisor.observe(Json::parse(readings)); }, slow)
       .def(
-          "abandoned", [](Monitor& monitor) { return dump(monitor.abandoned()); }, slow)
-      .def("due_for_test", &Monitor::due_for_test, slow)
-      .def("begin_self_test", &Monitor::begin_self_test, slow)
+          "abandoned", [](Supervisor& supervisor) { return dump(supervisor.abandoned()); }, slow)
+      .def("due_for_test", &Supervisor::due_for_test, slow)
+      .def("begin_self_test", &Supervisor::begin_self_test, slow)
       .def(
           "end_self_test",
-          [](Monitor& monitor, int device, Text reports, Text ending) {
-            monitor.end_self_test(device, Json::parse(reports), ending);
+          [](Supervisor& supervisor, int device, Text reports, Text ending) {
+            supervisor.end_self_test(device, Json::parse(reports), ending);
           },
           slow)
-      .def("forget_verdicts", &Monitor::forget_verdicts, slow)
-      .def("refresh", &Monitor::refresh, slow)
-      .def("begin_render", &Monitor::begin_render, slow)
-      .def("running", &Monitor::running, slow)
+      .def("forget_verdicts", &Supervisor::forget_verdicts, slow)
+      .def("refresh", &Supervisor::refresh, slow)
+      .def("begin_render", &Supervisor::begin_render, slow)
+      .def("running", &Supervisor::running, slow)
       .def(
           "add_samples",
-          [](Monitor& monitor, Render& render, Text readings, std::optional<double> at) {
-            monitor.add_samples(render, Json::parse(readings), at);
+          [](Supervisor& supervisor, Render& render, Text readings, std::optional<double> at) {
+            supervisor.add_samples(render, Json::parse(readings), at);
           },
           slow)
-      .def("note_unobserved", &Monitor::note_unobserved, slow)
-      .def("end_render", &Monitor::end_render, slow)
-      .def("reset", &Monitor::reset, slow)
+      .def("note_unobserved", &Supervisor::note_unobserved, slow)
+      .def("end_render", &Supervisor::end_render, slow)
+      .def("reset", &Supervisor::reset, slow)
       .def(
-          "status", [](Monitor& monitor) { return dump(monitor.status()); }, slow)
+          "status", [](Supervisor& supervisor) { return dump(supervisor.status()); }, slow)
       .def(
-          "usage", [](Monitor& monitor) { return dump(monitor.usage()); }, slow)
+          "usage", [](Supervisor& supervisor) { return dump(supervisor.usage()); }, slow)
       .def(
-          "hardware", [](Monitor& monitor) { return dump(monitor.hardware()); }, slow);
+          "hardware", [](Supervisor& supervisor) { return dump(supervisor.hardware()); }, slow);
 
   module.def(
       "device_uuids",

@@ -1,8 +1,8 @@
 // Reading and writing the caller's element types.
 #pragma once
 
+#include "kernels/layout.h"
 #include "kernels/ptx/math.cuh"
-#include "kernels/scheme.h"
 
 // Loops over registers must be unrolled, or their arrays move to local memory.
 #define KEEL_UNROLLED _Pragma("unroll")
@@ -127,12 +127,13 @@ KEEL_DEVICE void with_mask_reader(DType dtype, Body body) {
   }
 }
 
-// The bias that a slot's key gets from a per-key mask. Padding is hidden.
-KEEL_DEVICE float key_bias(const Params& p, std::int64_t batch, std::int64_t kv_head, std::int64_t key) {
+// The bias that a head's key gets from a per-key mask. Padding is hidden.
+KEEL_DEVICE float key_bias(const Params& p, const Head& head, std::int64_t key) {
   float bias = key < p.shape.keys ? 0 : -kInfinity;
   if (p.mask_form == MaskForm::kPerKey && key < p.shape.keys) {
-    with_mask_reader(p.mask.dtype,
-                     [&](auto read) { bias = read(p.mask.row(batch, kv_head, 0) + key * p.mask.column_stride); });
+    with_mask_reader(p.mask.dtype, [&](auto read) {
+      bias = read(p.mask.row(head.batch, head.index, 0) + key * p.mask.column_stride);
+    });
   }
   return bias;
 }

@@ -129,7 +129,7 @@ struct Row {
     KEEL_UNROLLED for (int i = 0; i < kSize / 8; ++i) totals[channel(quad_index() * (kSize / 8) + i)] = x[i];
   }
 
-  [[nodiscard]] KEEL_DEVICE float dot(const float* terms) {
+  KEEL_DEVICE float dot(const float* terms) {
     float sum = 0;
     apply(terms, [&](float own, float term) {
       sum = fmaf(own, term, sum);
@@ -183,14 +183,14 @@ struct Row {
   }
 
   // The largest magnitude, or NaN.
-  [[nodiscard]] KEEL_DEVICE float peak() const {
+  KEEL_DEVICE float peak() const {
     float largest = 0;
     KEEL_UNROLLED for (const float own : x) largest = ptx::max_or_nan(largest, fabsf(own));
     return across_quad(largest, [](float a, float b) { return ptx::max_or_nan(a, b); });
   }
 
   // This lane's four signed bytes of the row's `index`th 16, which is how mma.sync takes Q and K.
-  [[nodiscard]] KEEL_DEVICE std::uint32_t codes(int index, float factor) const {
+  KEEL_DEVICE std::uint32_t codes(int index, float factor) const {
     const float* four = x + 4 * index;
     return ptx::pack_bytes<true>(four[0] * factor, four[1] * factor, four[2] * factor, four[3] * factor);
   }

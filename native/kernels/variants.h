@@ -19,19 +19,20 @@ struct Variant {
   bool bulk;            // Loads through TMA, which cards have from sm_90 on.
   bool sparse = false;  // Visits the tiles that routing chose, and summaries of the others.
 
+  // Visits the tiles that a caller's block mask keeps.
+  KEEL_HOST_DEVICE constexpr bool listed() const { return format.is_short; }
+
   // Two constant core matrices that Hopper's dot products start from.
   static constexpr int kSeedBytes = 256;
 
-  [[nodiscard]] KEEL_SHARED constexpr int block_rows() const { return warps * 16; }
-  [[nodiscard]] KEEL_SHARED constexpr int threads() const { return warps * 32; }
+  KEEL_HOST_DEVICE constexpr int block_rows() const { return warps * 16; }
+  KEEL_HOST_DEVICE constexpr int threads() const { return warps * 32; }
   // Hopper keeps Q, its scales, three terms for each channel and the seeds in shared memory, ahead of the ring of
   // tiles.
-  [[nodiscard]] KEEL_SHARED constexpr int ring_offset() const {
+  KEEL_HOST_DEVICE constexpr int ring_offset() const {
     return family == Family::kHopper ? block_rows() * (format.dim + 4) + 12 * format.dim + kSeedBytes : 0;
   }
-  [[nodiscard]] KEEL_SHARED constexpr int shared_bytes() const {
-    return ring_offset() + stages * (format.tile_bytes() + 16);
-  }
+  KEEL_HOST_DEVICE constexpr int shared_bytes() const { return ring_offset() + stages * (format.tile_bytes() + 16); }
 };
 
 struct NamedVariant {
@@ -66,6 +67,8 @@ inline constexpr auto kVariants = std::to_array<NamedVariant>({
     {"portable_64_sparse",       "portable_sparse", {Family::kPortable, { 64, false}, false,  8, 3,  false, true}},
     {"portable_128_tma_sparse",  "portable_sparse", {Family::kPortable, {128, false}, false,  8, 3,  true,  true}},
     {"portable_128_sparse",      "portable_sparse", {Family::kPortable, {128, false}, false,  8, 3,  false, true}},
+    {"portable_128_tma_blocks",  "portable_blocks", {Family::kPortable, {128, false, true}, false, 4, 2, true}},
+    {"portable_128_blocks",      "portable_blocks", {Family::kPortable, {128, false, true}, false, 4, 2, false}},
 });
 // clang-format on
 
@@ -79,9 +82,6 @@ consteval Variant variant_named(std::string_view name) {
 }  // namespace keel
 
 // Instantiates the kernel that kVariants lists as `name`. Include the family's kernel.cuh first.
-#define KEEL_ATTENTION_KERNEL(family, name)                                                             \
-  constexpr keel::Variant name = keel::variant_named(#name);                                            \
-  extern "C" __global__ __launch_bounds__(name.threads(),                                               \
-                                          1) void keel_##name(const __grid_constant__ keel::Params p) { \
-    keel::family::Block<name>::run(p);                                                                  \
-  }
+#define KEEL_ATTENTION_KERNEL(family, name)                  \
+  constexpr keel::Variant name = keel::variant_named(#name); \
+  KEEL_KERNEL(name, name.threads(), 1, keel::family::Block<name>::run(p))

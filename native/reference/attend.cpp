@@ -1,8 +1,8 @@
-// The twins of the attention kernels and of kernels/attend/{cover,merge}.cu.
+// The twins of the attention kernels and of block_mask.cu and merge.cu.
 #include <algorithm>
 #include <vector>
 
-#include "kernels/sparse/scheme.h"
+#include "kernels/select/tile_list.h"
 #include "reference/products.h"
 #include "reference/reference.h"
 
@@ -16,7 +16,7 @@ class Query {
       : p_(p),
         work_(work),
         index_(work.row(position)),
-        statistics_(format_of(p).statistics(p, work.slot)),
+        statistics_(format_of(p).statistics(p, work.local_head)),
         query_(p, work, position) {
     if (p.lse != nullptr && work.split == 0) *lse_of(p, work.batch, work.head, index_) = query_.centring();
   }
@@ -39,7 +39,13 @@ class Query {
     reference_ = raised;
   }
 
-  [[nodiscard]] float score_bias(std::int64_t key, bool mixed) const {
+  // After the summaries, and before any key.
+  void add_term(const Tile& tile) {
+    for (int key = 0; key < p_.padded_dim; ++key)
+      sums_[sparse::term_channel(key)] += total_ * (query_.logit(tile, key) + tile.header.bias);
+  }
+
+  float score_bias(std::int64_t key, bool mixed) const {
     if (key >= p_.shape.keys || (p_.causal && key > index_)) return -kInfinity;
     return mixed ? read_mask(p_, work_.batch, work_.head, index_, key) : 0;
   }
@@ -77,11 +83,12 @@ class Query {
 void attend_densely(const Params& p, const Work& work, std::vector<Query>& queries) {
   Tile tile;
   for (std::int64_t index = work.first_tile; index < work.end_tile; ++index) {
-    const Cover cover = p.covers != nullptr ? work.covers(p)[index] : Cover::kVisible;
-    if (cover == Cover::kHidden) continue;
-    tile.unpack(p, work.slot, index);
+    const BlockMask entry = p.block_mask != nullptr ? work.block_mask(p)[index] : BlockMask::kVisible;
+    if (entry == BlockMask::kHidden) continue;
+    tile.unpack(p, work.local_head, index);
     for (Query& query : queries) {
-      query.attend(tile, [&](int key) { return query.score_bias(index * p.tile_keys + key, cover == Cover::kMixed); });
+      query.attend(tile,
+                   [&](int key) { return query.score_bias(index * p.tile_keys + key, entry == BlockMask::kMixed); });
     }
   }
 }
@@ -90,34 +97,33 @@ void attend_sparsely(const Params& p, const Work& work, std::vector<Query>& quer
   const std::uint32_t* visits = p.sparse.visits + work.first_word;
   const auto visited = [&](int index) { return (visits[index / 32] >> (index % 32) & 1U) != 0; };
   Tile tile;
-  for (int index = 0; index < p.slot_tiles; ++index) {
+  for (int index = 32 * p.visit_words - 1; index >= 0; --index) {
     if (!visited(index)) continue;
-    tile.unpack(p, work.slot, index);
-    for (Query& query : queries) {
-      query.attend(tile, [&](int run) {
-        return index >= p.tiles && visited((index - p.tiles) * 32 + run / sparse::kRunsPerTile) ? -kInfinity : 0;
-      });
-    }
+    tile.unpack(p, work.local_head, index);
+    const int first = (index - sparse::first_summary_tile(p)) * 32;
+    const auto bias = [&](int run) {
+      return first >= 0 && visited(first + run / sparse::kRunsPerTile) ? -kInfinity : 0;
+    };
+    for (Query& query : queries) index == sparse::term_tile(p) ? query.add_term(tile) : query.attend(tile, bias);
   }
 }
 
 }  // namespace
 
 void attend(const Params& p) {
-  const bool is_sparse = p.sparsity.wanted();
   for (std::uint32_t block = p.first_block; block < p.first_block + p.blocks; ++block) {
-    const Work work = is_sparse ? p.sparse.jobs[block].work(p) : Work(p, block);
+    const Work work = p.sparse.jobs != nullptr ? p.sparse.jobs[block].work(p) : listed_work(p, block);
     std::vector<Query> queries;
     for (std::int64_t row = work.first_row; row < std::min(work.first_row + p.block_rows, p.shape.queries); ++row) {
       queries.emplace_back(p, work, row);
     }
-    (is_sparse ? attend_sparsely : attend_densely)(p, work, queries);
+    (p.sparse.visits != nullptr ? attend_sparsely : attend_densely)(p, work, queries);
     for (const Query& query : queries) query.finish();
   }
 }
 
-void cover_mask(const Params& p) {
-  for (std::uint32_t index = 0; index < cover_count(p); ++index) {
+void make_block_mask(const Params& p) {
+  for (std::uint32_t index = 0; index < block_mask_size(p); ++index) {
     const MaskPatch patch(p, index);
     bool shown = false;
     bool read = false;
@@ -128,12 +134,21 @@ void cover_mask(const Params& p) {
         read |= read_by_attention(p, bias);
       }
     }
-    p.covers[index] = cover_of(shown, read);
+    p.block_mask[index] = block_mask_entry(shown, read);
+  }
+}
+
+void list_tiles(const Params& p) {
+  for (std::uint32_t block = 0; block < p.group_heads * p.row_blocks; ++block) {
+    const Work work = listed_work(p, block);
+    std::uint32_t* visits = p.sparse.visits + work.first_word;
+    std::fill_n(visits, p.visit_words, 0);
+    for (int tile = 0; tile < p.tiles; ++tile) visits[tile / 32] |= (is_listed(p, work, tile) ? 1U : 0U) << (tile % 32);
   }
 }
 
 void merge(const Params& p) {
-  for (std::int64_t index = 0; index < merged_rows(p); ++index) {
+  for (std::int64_t index = 0; index < MergedRow::count(p); ++index) {
     const MergedRow row(p, index);
     const auto partial = [&](int split) { return row.first_partial + split * p.shape.queries; };
     float top = kLowestLogit;
@@ -146,10 +161,10 @@ void merge(const Params& p) {
       for (std::int64_t c = 0; c < p.shape.dim; ++c)
         sums[c] += weight * p.partial_out[partial(split) * p.padded_dim + c];
     }
-    std::byte* out = p.out.row(row.batch, row.head, row.row);
+    std::byte* out = p.out.row(row.head.batch, row.head.index, row.row);
     for (std::int64_t c = 0; c < p.shape.dim; ++c)
       store(out + c * element_bytes(p.out.dtype), p.out.dtype, total == 0 ? 0 : sums[c] / total);
-    if (p.lse != nullptr) *lse_of(p, row.batch, row.head, row.row) += top + std::log(total);
+    if (p.lse != nullptr) *lse_of(p, row.head.batch, row.head.index, row.row) += top + std::log(total);
   }
 }
 

@@ -10,9 +10,9 @@ void widen(std::vector<float>& out, const std::byte* halves, std::ptrdiff_t coun
 
 }  // namespace
 
-void Tile::unpack(const Params& p, std::int64_t slot, std::int64_t index) {
+void Tile::unpack(const Params& p, std::int64_t head, std::int64_t index) {
   format = format_of(p);
-  const std::byte* tile = format.tile(p, slot, index);
+  const std::byte* tile = format.tile(p, head, index);
   std::memcpy(&header, tile + format.header_offset(), sizeof header);
   const auto* codes = reinterpret_cast<const std::int8_t*>(tile);
   const std::ptrdiff_t size = format.values_offset();
@@ -46,15 +46,15 @@ Weighed Tile::weigh(const Logits& logits, int first, int end) const {
 }
 
 QuantisedQuery::QuantisedQuery(const Params& p, const Work& work, std::int64_t position) {
-  const float* statistics = format_of(p).statistics(p, work.slot);
+  const float* statistics = format_of(p).statistics(p, work.local_head);
   Row row = load_row(p.q.row(work.batch, work.head, work.row(position)), p.q, p.shape.dim);
   const std::span<float> used(row.data(), p.padded_dim);
   for (int c = 0; c < p.padded_dim; ++c) {
     centring_ += row[c] * statistics[kKeyMean * p.padded_dim + c];
-    row[c] -= statistics[kQueryCentre * p.padded_dim + c];
-    row[c] = row[c] * statistics[kQueryFactor * p.padded_dim + c] * statistics[kKeyRoot * p.padded_dim + c];
+    row[c] = (row[c] * p.query_gain - statistics[kQueryCentre * p.padded_dim + c]) *
+             statistics[kQueryFactor * p.padded_dim + c];
   }
-  centring_ *= p.scale;
+  centring_ *= p.scale * p.query_gain;
   rotate(used);
   const float size = peak(used);
   if (!is_finite(size)) return;

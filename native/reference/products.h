@@ -24,10 +24,10 @@ struct Tile {
   std::vector<float> values;
   std::vector<float> terms;
 
-  void unpack(const Params& p, std::int64_t slot, std::int64_t index);
-  [[nodiscard]] float term(KeyTerm which, int key) const { return terms[which * format.keys() + key]; }
+  void unpack(const Params& p, std::int64_t head, std::int64_t index);
+  float term(KeyTerm which, int key) const { return terms[which * format.keys() + key]; }
   // Of the keys in [first, end).
-  [[nodiscard]] Weighed weigh(const Logits& logits, int first, int end) const;
+  Weighed weigh(const Logits& logits, int first, int end) const;
 };
 
 class QuantisedQuery {
@@ -35,9 +35,9 @@ class QuantisedQuery {
   QuantisedQuery(const Params& p, const Work& work, std::int64_t position);
 
   // What subtracting the mean key took from all of the row's logits, in natural units.
-  [[nodiscard]] float centring() const { return centring_; }
-  [[nodiscard]] float logit(const Tile& tile, int key) const;
-  [[nodiscard]] Logits logits(const Tile& tile) const;
+  float centring() const { return centring_; }
+  float logit(const Tile& tile, int key) const;
+  Logits logits(const Tile& tile) const;
 
  private:
   std::array<std::int16_t, 256> codes_{};

@@ -8,13 +8,13 @@
 
 namespace keel::reference {
 
-// Does what a launch of the kernel "keel_" + `name` does, on host memory.
+// Does what a launch of the kernel "keel_" + `name` does, on host memory. Throws if there is none.
 void run(std::string_view name, const Params& p);
 
 void gather_statistics(const Params& p);
-// With `grouped`, in a sparse call's order.
-void pack_tiles(const Params& p, bool grouped);
-void cover_mask(const Params& p);
+void pack_tiles(const Params& p);
+void make_block_mask(const Params& p);
+void list_tiles(const Params& p);
 void attend(const Params& p);
 void merge(const Params& p);
 
@@ -26,6 +26,8 @@ void halve(const Params& p);
 void halve_units(const Params& p);
 void draw_pilots(const Params& p);
 void summarise(const Params& p);
+void gather_moments(const Params& p);
+void make_terms(const Params& p);
 void average_queries(const Params& p);
 void rank_tiles(const Params& p);
 void run_pilot(const Params& p);

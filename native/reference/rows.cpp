@@ -71,9 +71,14 @@ float read_mask(const Params& p, std::int64_t batch, std::int64_t head, std::int
   return mask_bias(load(at, p.mask.dtype), p.mask.dtype);
 }
 
-float key_bias(const Params& p, const Slot& slot, std::int64_t key) {
+float key_bias(const Params& p, const Head& head, std::int64_t key) {
   if (key >= p.shape.keys) return -kInfinity;
-  return p.mask_form == MaskForm::kPerKey ? read_mask(p, slot.batch, slot.kv_head, 0, key) : 0;
+  return p.mask_form == MaskForm::kPerKey ? read_mask(p, head.batch, head.index, 0, key) : 0;
+}
+
+const std::byte* sampled_key(const Params& p, const Head& head, const View& view, int which, int count) {
+  const std::int64_t key = sampled_row(which, count, p.shape.keys);
+  return key_bias(p, head, key) > kNegligibleBias ? head.row(p, view, key) : nullptr;
 }
 
 void rotate(std::span<float> row) {

@@ -21,8 +21,10 @@ Row load_row(const std::byte* source, const View& view, std::int64_t dim);
 
 // A mask's entry as a bias in log2 units.
 float read_mask(const Params& p, std::int64_t batch, std::int64_t head, std::int64_t query, std::int64_t key);
-// The bias that a slot's key gets from a per-key mask. Padding is hidden.
-float key_bias(const Params& p, const Slot& slot, std::int64_t key);
+// The bias that a head's key gets from a per-key mask. Padding is hidden.
+float key_bias(const Params& p, const Head& head, std::int64_t key);
+// As `Head::sampled_query`, for a row of `p.k` or `p.v`.
+const std::byte* sampled_key(const Params& p, const Head& head, const View& view, int which, int count);
 
 // The Walsh-Hadamard transform, not normalised.
 void rotate(std::span<float> row);

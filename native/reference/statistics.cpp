@@ -1,7 +1,8 @@
-// The twin of kernels/quantise/statistics.cuh.
+// The twin of kernels/pack/statistics.cuh.
+#include <numeric>
 #include <vector>
 
-#include "kernels/quantise/factors.h"
+#include "kernels/pack/factors.h"
 #include "reference/reference.h"
 #include "reference/rows.h"
 
@@ -50,6 +51,27 @@ std::vector<Moments> moments_of(const std::vector<Row>& rows) {
   return moments;
 }
 
+// The principal axis, and its reach. See `write_axis`.
+std::pair<Row, float> find_axis(std::vector<Row> rows, const std::vector<Moments>& moments) {
+  Row axis{};
+  for (int c = 0; c < std::ssize(axis); ++c) {
+    axis[c] = rotation_sign(c);
+    for (Row& row : rows) row[c] = (row[c] - moments[c].mean) * factor_for(moments[c].deviation, 1);
+  }
+  const auto dot = [&](const Row& row) { return std::inner_product(row.begin(), row.end(), axis.begin(), 0.F); };
+  for (int step = 0; step < kAxisSteps; ++step) {
+    Row next{};
+    for (const Row& row : rows) {
+      const float weight = dot(row) / static_cast<float>(rows.size());
+      for (std::size_t c = 0; c < row.size(); ++c) next[c] += row[c] * weight;
+    }
+    axis = next;
+  }
+  float reach = 0;
+  for (const Row& row : rows) reach = std::fmax(reach, std::fabs(dot(row)));
+  return {axis, reach};
+}
+
 }  // namespace
 
 void gather_statistics(const Params& p) {
@@ -59,21 +81,19 @@ void gather_statistics(const Params& p) {
     for (int c = 0; c < p.padded_dim; ++c) sum += of_channel(c) / static_cast<float>(p.shape.dim);
     return sum;
   };
-  for (std::uint32_t index = 0; index < p.slots; ++index) {
-    const Slot slot(p, index);
+  for (std::uint32_t index = 0; index < p.group_heads; ++index) {
+    const Head head(p, index);
     const auto by_key = [&](const View& view) {
-      return moments_of(sample(p, view, [&](int i) {
-        const std::int64_t key = sampled_row(i, count, p.shape.keys);
-        return key_bias(p, slot, key) > kNegligibleBias ? slot.row(p, view, key) : nullptr;
-      }));
+      return moments_of(sample(p, view, [&](int i) { return sampled_key(p, head, view, i, count); }));
     };
-    const auto queries = moments_of(sample(p, p.q, [&](int i) { return sampled_query(p, slot, i, count); }));
-    const auto keys = by_key(p.k), values = by_key(p.v);
-    const ScoreFactors of_scores(p, queries.data(), keys.data(), average);
-    const ValueFactors of_values(values.data(), average);
+    const std::vector<Row> rows = sample(p, p.q, [&](int i) { return head.sampled_query(p, i, count); });
+    const auto queries = moments_of(rows), keys = by_key(p.k), values = by_key(p.v);
+    const auto [axis, reach] = find_axis(rows, queries);
+    float* statistics = format_of(p).statistics(p, index);
     for (int c = 0; c < p.padded_dim; ++c) {
-      of_scores.write(format_of(p).statistics(p, index), p.padded_dim, c);
-      of_values.write(format_of(p).statistics(p, index), p.padded_dim, c);
+      write_score_factors(p, queries.data(), keys.data(), average, statistics, c);
+      write_value_factors(p, values.data(), average, statistics, c);
+      write_axis(p, queries.data(), axis.data(), reach, average, statistics, c);
     }
   }
 }

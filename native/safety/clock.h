@@ -7,9 +7,6 @@ namespace keel::safety {
 
 double now();
 
-// "2026-08-16 21:04:05.120"
-std::string format_time(double seconds);
-
 // A name that is unique and sorts by time: the UTC time, then `process_name()`.
 std::string new_id();
 

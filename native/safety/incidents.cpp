@@ -24,19 +24,19 @@ std::string key_of(const Json& header, const Json& device) {
   return fmt::format("{}_{}", text_of(header, "id"), index_of(device));
 }
 
-Json make_incident(const Json& header, const Json& device, const Mishap& mishap) {
-  const bool unknown = mishap.kind == "damaged" && device.is_null();
-  return {{"kind", mishap.kind},
-          {"detail", mishap.detail},
-          {"node", mishap.place.node},
-          {"node_observed", mishap.place.observed},
-          {"time", mishap.time},
+Json make_incident(const Json& header, const Json& device, const Failure& failure) {
+  const bool unknown = failure.kind == "damaged" && device.is_null();
+  return {{"kind", failure.kind},
+          {"detail", failure.detail},
+          {"node", failure.location.node},
+          {"node_observed", failure.location.observed},
+          {"time", failure.time},
           {"utc_offset", field(header, "utc_offset")},
           {"activity", field(header, "activity")},
           {"record", field(header, "id")},
           {"device", device},
           {"unobserved", field(header, "unobserved")},
-          {"safe_mode", unknown || (ran_int8(device) && mishap.kind != "process_died")}};
+          {"safe_mode", unknown || (ran_int8(device) && failure.kind != "process_died")}};
 }
 
 // NVML may fail on a sound card, so unless it says "lost", CUDA must have lost sight of the card too.
@@ -48,26 +48,31 @@ bool gone(const Json& device, const Json& readings) {
 
 }  // namespace
 
-Json Incidents::stand_in_for(const std::string& key) {
-  const Remains remains(store_, key.substr(0, key.rfind('_')));
+Json Incidents::reconstruct(const std::string& key) {
+  const PostMortem work(store_, key.substr(0, key.rfind('_')));
+  const bool record_is_whole = !store_.is_empty(incident_name(key));  // Else the disk was full.
   Json suspect;
-  for (const Json& device : field(remains.header, "devices")) {
-    if (key_of(remains.header, device) == key) suspect = device;
+  for (const Json& device : field(work.header, "devices")) {
+    if (key_of(work.header, device) == key && (record_is_whole || ran_int8(device))) suspect = device;
   }
-  Json incident = make_incident(remains.header, suspect,
-                                {remains.benign ? "process_died" : "damaged", "", remains.place, remains.time});
+  Json incident =
+      make_incident(work.header, suspect,
+                    {work.benign && record_is_whole ? "process_died" : "damaged", "", work.location, work.time});
   incident["stand_in"] = true;
   return incident;
 }
 
 void Incidents::refresh() {
+  std::erase_if(unsaved_, [&](const std::string& key) {
+    return store_.is_empty(incident_name(key)) && store_.write(incident_name(key), incidents_.at(key));
+  });
   std::erase_if(incidents_, [&](const auto& entry) { return !unsaved_.contains(entry.first); });
   for (const std::string& key : store_.list("incidents", ".json")) {
     Json incident = store_.read(incident_name(key));
     if (store_.is_newer(incident_name(key)) || !store_.exists(incident_name(key))) continue;
     const bool whole = field(incident, "safe_mode").is_boolean() && field(incident, "kind").is_string();
     if (!whole) store_.report_damage(incident_name(key));
-    incidents_.emplace(key, whole ? std::move(incident) : stand_in_for(key));
+    incidents_.emplace(key, whole ? std::move(incident) : reconstruct(key));
   }
   prune();
   sweep_markers(store_);
@@ -90,10 +95,10 @@ Json Incidents::abandoned() {
   Json found = Json::array();
   for (const std::string& id : store_.list("markers", ".json")) {
     if (owner_of(id) == process_name() || !MarkerClaim(store_, id).abandoned()) continue;
-    const Remains remains(store_, id);
+    const PostMortem work(store_, id);
     Json uuids = Json::array();
-    for (const Json& device : field(remains.header, "devices")) uuids.push_back(text_of(device, "uuid"));
-    found.push_back({{"id", id}, {"time", remains.time}, {"rebooted", remains.rebooted()}, {"uuids", uuids}});
+    for (const Json& device : field(work.header, "devices")) uuids.push_back(text_of(device, "uuid"));
+    found.push_back({{"id", id}, {"time", work.time}, {"rebooted", work.rebooted()}, {"uuids", uuids}});
   }
   return found;
 }
@@ -101,28 +106,28 @@ Json Incidents::abandoned() {
 std::vector<Json> Incidents::recover(const std::string& id, const Json& readings, bool orderly) {
   const MarkerClaim claim(store_, id);
   if (!claim.abandoned() || store_.is_newer(marker_name(id))) return {};
-  const Remains remains(store_, id);
+  const PostMortem work(store_, id);
   const bool closed = store_.exists(marker_name(owner_of(id), kClosed));
   const bool outlived = store_.exists(marker_name(owner_of(id), kOutlived));
 
   const auto judge = [&](const Json& device) {
-    Mishap mishap{"process_died", remains.marker_damaged ? "its marker was damaged" : "", remains.place, remains.time};
-    const bool unanswering = remains.unanswering.contains(index_of(device));
-    if (!remains.known && !closed && !outlived) {
-      mishap.kind = "damaged";
-    } else if ((remains.lost.contains(index_of(device)) && text_of(device, "state") != "lost") ||
-               (!remains.rebooted() && gone(device, readings))) {
-      mishap.kind = "device_lost";
-      mishap.detail = "the process died, and the card no longer answered afterwards";
-    } else if (remains.rebooted() && !closed && !outlived) {
+    Failure failure{"process_died", work.marker_damaged ? "its marker was damaged" : "", work.location, work.time};
+    const bool unanswering = work.unanswering.contains(index_of(device));
+    if (!work.known && !closed && !outlived) {
+      failure.kind = "damaged";
+    } else if ((work.lost.contains(index_of(device)) && text_of(device, "state") != "lost") ||
+               (!work.rebooted() && gone(device, readings))) {
+      failure.kind = "device_lost";
+      failure.detail = "the process died, and the card no longer answered afterwards";
+    } else if (work.rebooted() && !closed && !outlived) {
       // Someone who faces a black screen may press the power button, and Windows then shuts down in good order.
-      if (!orderly || unanswering) mishap.kind = "reboot";
-      if (orderly) mishap.detail = unanswering ? "the card had stopped answering" : "Windows shut down or signed out";
+      if (!orderly || unanswering) failure.kind = "reboot";
+      if (orderly) failure.detail = unanswering ? "the card had stopped answering" : "Windows shut down or signed out";
     }
-    return mishap;
+    return failure;
   };
 
-  const Json& devices = field(remains.header, "devices");
+  const Json& devices = field(work.header, "devices");
   std::vector<Json> suspects;
   for (const Json& device : devices) {
     if (ran_int8(device) || judge(device).kind == "device_lost") suspects.push_back(device);
@@ -132,30 +137,35 @@ std::vector<Json> Incidents::recover(const std::string& id, const Json& readings
   std::vector<Json> found;
   bool saved = true;
   for (const Json& device : suspects) {
-    const Mishap mishap = judge(device);
-    const bool told = unsaved_.contains(key_of(remains.header, device));
-    const Json incident = add(remains.header, device, mishap);
-    saved = saved && !unsaved_.contains(key_of(remains.header, device));
+    const Failure failure = judge(device);
+    const bool told = unsaved_.contains(key_of(work.header, device));
+    const Json incident = add(work.header, device, failure);
+    saved = saved && !unsaved_.contains(key_of(work.header, device));
     if (told) continue;
     found.push_back(incident);
     append_to_record(
         store_, id,
-        {{"type", "aftermath"}, {"time", mishap.time}, {"kind", mishap.kind}, {"device", field(device, "index")}});
+        {{"type", "aftermath"}, {"time", failure.time}, {"kind", failure.kind}, {"device", field(device, "index")}});
   }
   if (saved) store_.remove(marker_name(id));
   return found;
 }
 
-Json Incidents::add(const Json& header, const Json& device, const Mishap& mishap) {
+Json Incidents::add(const Json& header, const Json& device, const Failure& failure) {
   const std::string key = key_of(header, device);
   // The first account stands, unless the card turns out to be lost.
   const auto earlier = incidents_.find(key);
   if (earlier != incidents_.end() &&
-      (mishap.kind != "device_lost" || text_of(earlier->second, "kind") == mishap.kind)) {
+      (failure.kind != "device_lost" || text_of(earlier->second, "kind") == failure.kind)) {
     return earlier->second;
   }
-  const Json incident = make_incident(header, device, mishap);
-  if (!store_.write(incident_name(key), incident)) unsaved_.insert(key);
+  const Json incident = make_incident(header, device, failure);
+  if (!store_.write(incident_name(key), incident)) {
+    unsaved_.insert(key);
+    // A dead process's marker stays until its incident is saved. This process's goes when its work ends.
+    const bool own = owner_of(text_of(header, "id")) == process_name();
+    if (own && !store_.exists(incident_name(key))) store_.leave_empty(incident_name(key));
+  }
   return incidents_[key] = incident;
 }
 

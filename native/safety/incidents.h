@@ -7,16 +7,16 @@
 #include <vector>
 
 #include "safety/json.h"
-#include "safety/remains.h"
+#include "safety/post_mortem.h"
 #include "safety/store.h"
 
 namespace keel::safety {
 
-struct Mishap {
+struct Failure {
   // "device_lost", "fatal_error", "reboot" or "process_died"; "damaged" when the files no longer say which.
   std::string kind;
   std::string detail;
-  Place place;
+  Location location;
   double time = 0;
 };
 
@@ -29,12 +29,12 @@ class Incidents {
   void refresh();
   // {"id", "time", "rebooted", "uuids"} for each marker whose process is dead.
   Json abandoned();
-  // Turns such a marker into incidents, and returns them. `readings` are the sampler's, taken now; `orderly` says that
-  // the system logged a proper shutdown.
+  // Turns such a marker into incidents, and returns them. `readings` are the monitor process's, taken now; `orderly`
+  // says that the system logged a proper shutdown.
   std::vector<Json> recover(const std::string& id, const Json& readings, bool orderly);
 
   // An incident puts its device in safe mode if an INT8 kernel had launched there, unless the process merely died.
-  Json add(const Json& header, const Json& device, const Mishap& mishap);
+  Json add(const Json& header, const Json& device, const Failure& failure);
   // Passes on to the incidents of this work that part of it went unobserved.
   void amend(const Json& header);
   // The incident that holds this device in safe mode, or null. One that names no device holds them all.
@@ -47,7 +47,7 @@ class Incidents {
   std::set<std::string> records_in_use();
 
  private:
-  Json stand_in_for(const std::string& key);
+  Json reconstruct(const std::string& key);
   void prune();
 
   Store& store_;

@@ -20,6 +20,7 @@ Marker::Marker(Store& store, const Json& header)
       name_(marker_name(text_of(header, "id"))),
       lock_(store.prepare(marker_name(text_of(header, "id"), ".lock"))),
       close_notice_(store.path(marker_name(process_name(), kClosed))) {
+  (void)store.prepare("incidents/");  // A disk that fills meanwhile has no room for a new folder.
   update(header);
 }
 
@@ -31,7 +32,13 @@ Marker::~Marker() {
   }
 }
 
-void Marker::update(const Json& header) { store_.write(name_, header); }
+void Marker::update(const Json& header) {
+  if (store_.write(name_, header)) {
+    saved_devices_ = header["devices"];
+  } else if (saved_devices_ != header["devices"]) {
+    store_.leave_empty(name_);
+  }
+}
 
 // In a folder that cannot be written, a lock that is missing cannot be made. Its owner is dead all the same.
 MarkerClaim::MarkerClaim(Store& store, const std::string& id)

@@ -10,7 +10,7 @@
 
 namespace keel::safety {
 
-// Beside its markers, a dead process may have one of these files: it was told to end, or its sampler outlived it.
+// Beside its markers, a dead process may have one of these files: it was told to end, or its monitor outlived it.
 inline constexpr const char* kClosed = ".closed";
 inline constexpr const char* kOutlived = ".outlived";
 
@@ -30,11 +30,13 @@ class Marker {
   Marker& operator=(const Marker&) = delete;
   ~Marker();
 
+  // If a launch, or the start, cannot be written, the marker is left empty. Then nobody can tell what had run.
   void update(const Json& header);
 
  private:
   Store& store_;
   std::string name_;
+  Json saved_devices_;
   FileLock lock_;
   CloseNotice close_notice_;
 };

@@ -1,4 +1,4 @@
-#include "safety/remains.h"
+#include "safety/post_mortem.h"
 
 #include <map>
 
@@ -14,7 +14,7 @@ bool is_header(const Json& value) { return field(value, "devices").is_array() &&
 
 }  // namespace
 
-Remains::Remains(Store& store, const std::string& id) : header(store.read(marker_name(id))) {
+PostMortem::PostMortem(Store& store, const std::string& id) : header(store.read(marker_name(id))) {
   known = is_header(header);
   marker_damaged = !known;
   time = number_of(header, "time").value_or(now());
@@ -35,9 +35,9 @@ Remains::Remains(Store& store, const std::string& id) : header(store.read(marker
     }
     if (known && type == "unobserved") header.emplace("unobserved", text_of(entry, "text"));
     if (!entry.contains("aftermath")) time = entry["time"];
-    if (type == "node") place = {text_of(entry, "text"), false};
-    place.node = text_of(entry, "node", place.node);
-    place.observed |= type == "attention";
+    if (type == "node") location = {text_of(entry, "text"), false};
+    location.node = text_of(entry, "node", location.node);
+    location.observed |= type == "attention";
     faulted |= type == "fatal" || state == "lost";
     if (type == "aftermath") benign = !faulted && text_of(entry, "kind") == "process_died";
     if (state == "lost") lost.insert(index);
@@ -47,11 +47,12 @@ Remains::Remains(Store& store, const std::string& id) : header(store.read(marker
   for (const auto& [index, samples] : unanswered) {
     if (samples >= kUnansweredSamples) unanswering.insert(index);
   }
+  known &= !store.is_empty(marker_name(id));  // The disk was full, so the record may lack a launch too.
   if (!known) header = Json::object();
   header["id"] = id;
 }
 
-bool Remains::rebooted() const {
+bool PostMortem::rebooted() const {
   const std::string then = text_of(header, "boot"), current = boot_id();
   return !then.empty() && !current.empty() && then != current;
 }

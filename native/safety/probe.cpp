@@ -2,8 +2,8 @@
 
 #include <spdlog/fmt/fmt.h>
 
-#include "runtime/catalogue.h"
-#include "runtime/images.h"
+#include "runtime/cuda/images.h"
+#include "runtime/plan/catalogue.h"
 
 namespace keel::safety {
 namespace {

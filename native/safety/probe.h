@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
 #include "safety/json.h"
 
 namespace keel::safety {
@@ -19,7 +19,7 @@ struct Card {
 // Each is judged alone: a card that is too old, or that does not answer, leaves the others usable.
 const std::vector<Card>& cards();
 
-// One card's part of the sampler's `readings`. If the sampler gave none, only a "state": "hung" or "unknown".
+// One card's part of the monitor process's `readings`. If it gave none, only a "state": "hung" or "unknown".
 Json reading_of(const Json& readings, const std::string& uuid);
 
 // Each card as CUDA describes it, with its reading.

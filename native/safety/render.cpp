@@ -6,7 +6,7 @@
 #include <chrono>
 
 #include "safety/clock.h"
-#include "safety/sampler.h"
+#include "safety/monitor.h"
 
 namespace keel::safety {
 namespace {
@@ -35,7 +35,7 @@ void Render::note(const std::string& type, const std::string& text, double time,
 void Render::note_node(const std::string& label) {
   note("node", label, now());
   const std::scoped_lock lock(mutex_);
-  place_ = {label, false};
+  location_ = {label, false};
   backends_in_node_.clear();
 }
 
@@ -45,7 +45,7 @@ void Render::note_call(AttentionCall call) {
   peak_scratch_bytes_ = std::max(peak_scratch_bytes_, call.scratch_bytes);
   ++calls_[call.backend];
   if (backends_in_node_.insert(call.backend).second) {
-    place_.observed = true;
+    location_.observed = true;
     note("attention", fmt::format("{}, shape {}", call.backend, dump(call.shape)), now(), call.device);
   }
   if (call.kernel) ++kernels_[*call.kernel];
@@ -99,7 +99,7 @@ Health Render::add_sample(int device, Json sample, std::optional<double> at) {
   sample.update({{"type", "sample"},
                  {"time", at.value_or(number_of(sample, "time").value_or(now()))},
                  {"device", device},
-                 {"node", place_.node},
+                 {"node", location_.node},
                  {"calls", call_count_},
                  {"backend", last_call_.backend},
                  {"shape", last_call_.shape}});
@@ -146,9 +146,9 @@ Json Render::header() {
   return header_;
 }
 
-Place Render::place() {
+Location Render::location() {
   const std::scoped_lock lock(mutex_);
-  return place_;
+  return location_;
 }
 
 Json Render::usage() {

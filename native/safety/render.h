@@ -12,8 +12,8 @@
 
 #include "safety/json.h"
 #include "safety/marker.h"
+#include "safety/post_mortem.h"
 #include "safety/record.h"
-#include "safety/remains.h"
 
 namespace keel::safety {
 
@@ -56,7 +56,7 @@ class Render {
   void stop_sampling();
 
   Json header();
-  Place place();
+  Location location();
   Json usage();
 
  private:
@@ -70,7 +70,7 @@ class Render {
 
   bool failed_ = false;
 
-  Place place_;
+  Location location_;
   std::set<std::string> backends_in_node_;
   AttentionCall last_call_;
   std::uint64_t call_count_ = 0;

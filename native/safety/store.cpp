@@ -116,11 +116,24 @@ bool Store::remove(const std::string& name) {
   return !error;
 }
 
+void Store::leave_empty(const std::string& name) const {
+  std::ofstream(prepare(name)).close();
+  sync_file(path(name));
+  sync_file(path(folder_of(name)));
+}
+
+bool Store::is_empty(const std::string& name) const {
+  std::error_code ignored;
+  return fs::file_size(path(name), ignored) == 0;
+}
+
 void Store::cannot_write(const std::string& name, const std::string& reason) {
-  set_problem(folder_of(name),
-              fmt::format("Keel cannot write to {}: {}. Renders go on, but self-test results and crashes may not be "
-                          "remembered. Free some space, or set KEEL_HOME to a writable folder.",
-                          utf8(path(folder_of(name))), reason));
+  set_problem(
+      folder_of(name),
+      fmt::format(
+          "Keel cannot write to {}: {}. Renders go on, but self-test results and the details of a crash may not be "
+          "kept. Free some space, or set KEEL_HOME to a writable folder.",
+          utf8(path(folder_of(name))), reason));
 }
 
 void Store::report_damage(const std::string& name) {

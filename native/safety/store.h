@@ -39,6 +39,9 @@ class Store {
   // Adds the version. Like `remove`, it leaves a newer Keel's file alone.
   bool write(const std::string& name, Json value);
   bool remove(const std::string& name);
+  // An empty file takes no room, so even a full disk can keep word that something happened.
+  void leave_empty(const std::string& name) const;
+  [[nodiscard]] bool is_empty(const std::string& name) const;
 
   void cannot_write(const std::string& name, const std::string& reason);
   void report_damage(const std::string& name);

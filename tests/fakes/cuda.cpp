@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "emulator/launch.h"
-#include "kernels/variants.h"
+#include "kernels/select/route/routing.h"
 #include "reference/reference.h"
 #include "scenario.h"
 
@@ -47,7 +47,20 @@ std::string fault_of(const std::string& symbol) {
   return faults.value(name, attends ? faults.value("*", "") : "");
 }
 
+void reverse_levels(const keel::Params& p) {
+  using keel::sparse::kExactLevel;
+  for (std::uint8_t& level : std::span(p.sparse.levels, std::size_t{p.group_heads} * p.row_blocks * p.tiles)) {
+    if (level % kExactLevel != 0) level = kExactLevel - level;
+  }
+  for (std::size_t head = 0; head < p.group_heads; ++head) {
+    std::uint32_t* histogram = p.sparse.histograms + head * keel::sparse::kLevels;
+    std::reverse(histogram + 1, histogram + kExactLevel);
+  }
+}
+
 void misbehave(const std::string& fault, const keel::Params& params) {
+  if (fault == "reversed") reverse_levels(params);
+  if (fault == "optimistic") params.sparse.outcomes->error /= 100;
   const keel::Shape& shape = params.shape;
   const auto row_bytes = static_cast<std::size_t>(shape.dim * keel::element_bytes(params.out.dtype));
   std::byte* last_row = params.out.row(shape.batch - 1, shape.heads - 1, shape.queries - 1);
@@ -166,7 +179,8 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, voi
     return CUDA_SUCCESS;
   }
 #endif
-  keel::reference::run(without_prefix(name), params);
+  if (fault_of(name) == "large" && config->blockDimX >= 1024) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+  if (fault_of(name) != "idle") keel::reference::run(without_prefix(name), params);
   misbehave(fault_of(name), params);
   return CUDA_SUCCESS;
 }

@@ -17,11 +17,12 @@ PRELUDE = f"""
 import json, os, pathlib, sys, time
 sys.path.insert(0, {str(ROOT)!a})
 from keel_attention import errors, safety
-from keel_attention.safety import gate, sampler, self_tests
+from keel_attention.diagnostics import history, report
+from keel_attention.safety import gate, monitor, self_tests
 
-# A busy test machine can hold up the sampler's process for seconds. Only a test of a hang needs the usual limits.
-USUAL_LIMITS = {{name: getattr(sampler, name) for name in ("START_SECONDS", "PROBE_SECONDS", "SAMPLE_SECONDS")}}
-vars(sampler).update(dict.fromkeys(USUAL_LIMITS, 60))
+# A busy test machine can hold up the monitor process for seconds. Only a test of a hang needs the usual limits.
+USUAL_LIMITS = {{name: getattr(monitor, name) for name in ("START_SECONDS", "PROBE_SECONDS", "SAMPLE_SECONDS")}}
+vars(monitor).update(dict.fromkeys(USUAL_LIMITS, 60))
 
 def make(condition, device=0, on=True):
     path = pathlib.Path(os.environ["KEEL_FAKE_GPU"], f"{{condition}}-{{device}}")
@@ -38,12 +39,13 @@ def stand_still(seconds):
 def attend(device=0):
     '''One small call through the real dispatcher, as if its tensors were on the card. Returns the backend.'''
     import torch
-    from keel_attention import api, call, routing
-    call.gpu_index = lambda tensor: device
-    routing.forget_routes()
+    from keel_attention import api
+    from keel_attention.call import layouts, route
+    layouts.gpu_index = lambda tensor: device
+    route.forget_routes()
     q = torch.ones(1, 2, 16, 64)
     api.attend(q, q, q, backend="int8")
-    return list(routing.known.values())[-1].backend
+    return list(route.known.values())[-1].backend
 
 def launch(device=0):
     '''Announces another library's INT8 kernel, which spares a test the seconds that importing torch takes.'''
@@ -54,13 +56,13 @@ def guarded(device=0):
     return safety.safe_mode_reason(device) is not None
 
 def await_incident():
-    while not (incident := safety.report().data["last_incident"]):
+    while not (incident := report.build().data["last_incident"]):
         time.sleep(0.1)
     return incident
 
 def await_samples(more):
-    wanted = len(safety.flight()["samples"]) + more
-    while len(safety.flight()["samples"]) < wanted:
+    wanted = len(history.flight()["samples"]) + more
+    while len(history.flight()["samples"]) < wanted:
         time.sleep(0.1)
 
 def say(value):
@@ -69,7 +71,10 @@ def say(value):
 
 
 def card(name="NVIDIA GeForce RTX 5060 Ti", capability=120, faults=None):
-    """`faults` maps a kernel's name, or "*", to wrong, nan, overrun, crash, hang, missing, 700 or lose."""
+    """`faults` maps a kernel's name, or "*", to wrong, nan, overrun, crash, hang, missing, 700 or lose.
+
+    Also to idle (it does nothing), large (1,024 threads are too many), reversed (for rank) or optimistic (for cut).
+    """
     return {"name": name, "capability": capability, "faults": faults or {}}
 
 
@@ -94,13 +99,13 @@ class FakeGpu:
 
         An emulated card runs the kernels' own source in place of the CPU reference.
 
-        To NVML: silent (error 999), mute (reports nothing), hanging, crashing.
+        To NVML: silent (error 999), mute (reports nothing), hanging, crashing, laptop, old-nvml.
         """
         path = self.folder / f"{condition}-{device}"
         path.touch() if on else path.unlink(missing_ok=True)
 
     def reboot(self, at_once=True):
-        """Ends the samplers. Unless `at_once`, they have had the time to see their processes end."""
+        """Ends the monitor processes. Unless `at_once`, they have had the time to see their processes end."""
         with (self.folder / "boots").open("a") as boots:
             boots.write("+")
         self.make("lost", on=False)

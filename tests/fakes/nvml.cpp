@@ -54,12 +54,29 @@ int nvmlDeviceGetHandleByUUID(const char* uuid, Handle* handle) {
 }
 
 int nvmlDeviceGetPowerUsage(Handle card, unsigned* milliwatts) { return answer(card, milliwatts, 140'000); }
-int nvmlDeviceGetPowerManagementLimit(Handle card, unsigned* milliwatts) { return answer(card, milliwatts, 180'000); }
+int nvmlDeviceGetEnforcedPowerLimit(Handle card, unsigned* milliwatts) { return answer(card, milliwatts, 115'000); }
 int nvmlDeviceGetPowerManagementDefaultLimit(Handle card, unsigned* limit) { return answer(card, limit, 180'000); }
-int nvmlDeviceGetTemperature(Handle card, int /*sensor*/, unsigned* celsius) { return answer(card, celsius, 79); }
 int nvmlDeviceGetClockInfo(Handle card, int /*clock*/, unsigned* mhz) { return answer(card, mhz, 2700); }
 int nvmlDeviceGetCurrPcieLinkGeneration(Handle card, unsigned* generation) { return answer(card, generation, 5); }
 int nvmlDeviceGetPcieReplayCounter(Handle /*card*/, unsigned* /*count*/) { return 3; }
+
+// In the other order than CUDA's.
+int nvmlDeviceGetIndex(Handle card, unsigned* index) {
+  return answer(card, index, static_cast<unsigned>(keel::fake::machine().at("cards").size() - card));
+}
+
+int nvmlDeviceGetPowerManagementLimit(Handle card, unsigned* milliwatts) {
+  return keel::fake::is("laptop", static_cast<int>(card - 1)) ? 3 : answer(card, milliwatts, 180'000);
+}
+
+int nvmlDeviceGetTemperature(Handle card, int /*sensor*/, unsigned* celsius) {
+  return keel::fake::is("old-nvml", static_cast<int>(card - 1)) ? answer(card, celsius, 78) : 13;
+}
+
+int nvmlDeviceGetTemperatureV(Handle card, unsigned* version_sensor_celsius) {
+  if (keel::fake::is("old-nvml", static_cast<int>(card - 1))) return 13;
+  return version_sensor_celsius[0] == 0x100000c ? answer(card, &version_sensor_celsius[2], 79) : 25;
+}
 
 int nvmlDeviceGetPowerManagementLimitConstraints(Handle card, unsigned* lowest, unsigned* highest) {
   answer(card, lowest, 150'000);
@@ -78,6 +95,7 @@ int nvmlDeviceGetCurrentClocksEventReasons(Handle card, std::uint64_t* reasons) 
 int nvmlDeviceGetMemoryInfo(Handle card, std::uint64_t* total_free_used) {
   unsigned gibibytes = 0;
   const int result = answer(card, &gibibytes, 9);
+  total_free_used[1] = std::uint64_t{16 - gibibytes} << 30U;
   total_free_used[2] = std::uint64_t{gibibytes} << 30U;
   return result;
 }

@@ -20,10 +20,10 @@ struct ScoreMask {
   int first_key;
   bool mixed;  // The mask must be read.
 
-  [[nodiscard]] KEEL_DEVICE bool matters() const { return mixed || (p.causal && first_key + kKeys > first_row); }
+  KEEL_DEVICE bool matters() const { return mixed || (p.causal && first_key + kKeys > first_row); }
 
   // Runs of booleans are read in aligned pieces, which reach up to 15 entries to either side.
-  [[nodiscard]] KEEL_DEVICE bool only_hides() const {
+  KEEL_DEVICE bool only_hides() const {
     return !mixed || (p.mask.dtype == DType::kBool && p.mask.column_stride == 1 && first_key > 0 &&
                       first_key + kKeys + 16 <= p.shape.keys);
   }
@@ -33,12 +33,12 @@ struct ScoreMask {
 
  private:
   // Opaque, or the compiler would work it out ahead of the main loop and hold a register for it.
-  [[nodiscard]] KEEL_DEVICE int query(int row) const {
+  KEEL_DEVICE int query(int row) const {
     const auto thread = [] { return static_cast<int>(ptx::held(threadIdx.x)); };
     return min(first_row + thread() / 32 * 16 + thread() % 32 / 4 + 8 * row, static_cast<int>(p.shape.queries) - 1);
   }
   // How many keys a query sees from `key` on, the mask apart.
-  [[nodiscard]] KEEL_DEVICE int reach(int query, int key) const {
+  KEEL_DEVICE int reach(int query, int key) const {
     return min(p.causal ? query + 1 : INT_MAX, static_cast<int>(p.shape.keys)) - key;
   }
 

@@ -8,13 +8,13 @@ namespace keel {
 extern "C" __global__ __launch_bounds__(kMergeThreads) void keel_merge(const __grid_constant__ Params p) {
   ptx::await_previous_launch();
   const std::int64_t index = std::int64_t{blockIdx.x} * (kMergeThreads / 32) + warp_index();
-  if (index >= merged_rows(p)) return;
+  if (index >= MergedRow::count(p)) return;
   const MergedRow row(p, index);
   const float* lse = p.partial_lse + row.first_partial;
 
   float top = kLowestLogit;
   for (int split = lane_index(); split < p.splits; split += 32) top = fmaxf(top, lse[split * p.shape.queries]);
-  KEEL_UNROLLED for (int span = 1; span < 32; span *= 2) top = fmaxf(top, __shfl_xor_sync(ptx::kWholeWarp, top, span));
+  top = across_warp(top, [](float a, float b) { return fmaxf(a, b); });
 
   for (int channel = lane_index() * 4; channel < p.shape.dim; channel += 128) {
     float total = 0;
@@ -33,12 +33,12 @@ extern "C" __global__ __launch_bounds__(kMergeThreads) void keel_merge(const __g
     }
     const float factor = total == 0 ? 0 : 1 / total;
     with_element(p.out.dtype, [&](auto element) {
-      std::byte* out = p.out.row(row.batch, row.head, row.row) + channel * element.kBytes;
+      std::byte* out = p.out.row(row.head.batch, row.head.index, row.row) + channel * element.kBytes;
       KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
         if (channel + i < p.shape.dim) element.store(out + i * element.kBytes, sums[i] * factor);
       }
     });
-    if (channel == 0 && p.lse) *lse_of(p, row.batch, row.head, row.row) += top + logf(total);
+    if (channel == 0 && p.lse) *lse_of(p, row.head.batch, row.head.index, row.row) += top + logf(total);
   }
 }
 

@@ -12,10 +12,10 @@ struct Queries {
   std::uint32_t codes[kDim / 32][4] = {};
   float scale[2] = {};  // See `scale_of_query`. Never negative.
 
-  // Takes the quad's rows kRows at a time, subtracts `centre` if kCentred, and balances them by kFactors arrays that
-  // lie together at `factors`.
-  template <int kRows, bool kCentred, int kFactors>
-  KEEL_DEVICE void load(const Params& p, const Work& work, const float* centre, const float* factors) {
+  // Takes the quad's rows kRows at a time. `terms` are `kQueryCentre` and then `kQueryFactor`.
+  template <int kRows>
+  KEEL_DEVICE void load(const Params& p, const Work& work, const float* terms) {
+    static_assert(kQueryFactor == kQueryCentre + 1);
     const std::int64_t own_row = work.first_row + warp_index() * 16 + quad_index();
 #pragma unroll 1
     for (int pass = 0; pass < 2; pass += kRows) {
@@ -26,12 +26,10 @@ struct Queries {
       if (p.lse && work.split == 0) {
         KEEL_UNROLLED for (int r = 0; r < kRows; ++r) start_lse(p, work, rows[r], own_row + 8 * (pass + r));
       }
-      if constexpr (kCentred) {
-        KEEL_UNROLLED for (Row<kDim>& row : rows) row.subtract(centre);
-      }
-#pragma unroll(kDim < 256 ? kFactors : 1)
-      for (int which = 0; which < kFactors; ++which) {
-        KEEL_UNROLLED for (Row<kDim>& row : rows) row.multiply(factors + which * kDim);
+#pragma unroll(kDim < 256 ? 2 : 1)  // The widest rows would spill.
+      for (int i = 0; i < 2; ++i) {
+        const auto combine = [&](float x, float term) { return i == 0 ? fmaf(x, p.query_gain, -term) : x * term; };
+        KEEL_UNROLLED for (Row<kDim>& row : rows) row.apply(terms + i * kDim, combine);
       }
       KEEL_UNROLLED for (Row<kDim>& row : rows) push(row, p.scale);
     }
@@ -65,8 +63,9 @@ struct Queries {
 
   // Subtracting the mean key moved all of a row's logits alike. The log-sum-exp starts from that amount.
   KEEL_DEVICE static void start_lse(const Params& p, const Work& work, Row<kDim>& query, std::int64_t row) {
-    const float dot = query.dot(Format{kDim, false}.statistics(p, work.slot) + kKeyMean * kDim);
-    if (quad_lane() == 0 && row < p.shape.queries) *lse_of(p, work.batch, work.head, work.row(row)) = dot * p.scale;
+    const float dot = query.dot(Format{kDim, false}.statistics(p, work.local_head) + kKeyMean * kDim);
+    if (quad_lane() == 0 && row < p.shape.queries)
+      *lse_of(p, work.batch, work.head, work.row(row)) = dot * (p.scale * p.query_gain);
   }
 };
 

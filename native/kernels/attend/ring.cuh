@@ -9,12 +9,12 @@ namespace keel {
 
 // A place in a ring of kStages, and how often it has been round.
 template <int kStages>
-struct Turn {
+struct PipelineState {
   std::uint32_t stage = 0;
   std::uint32_t parity = 0;
 
-  [[nodiscard]] KEEL_DEVICE Turn next() const {
-    return stage + 1 == kStages ? Turn{0, parity ^ 1U} : Turn{stage + 1, parity};
+  KEEL_DEVICE PipelineState next() const {
+    return stage + 1 == kStages ? PipelineState{0, parity ^ 1U} : PipelineState{stage + 1, parity};
   }
 };
 
@@ -41,51 +41,51 @@ class Ring {
     if constexpr (kBulk) ptx::fence_async_proxy();
   }
 
-  [[nodiscard]] KEEL_DEVICE const std::byte* pointer(Turn<kStages> turn) const {
-    return memory_ + turn.stage * kStageBytes;
+  KEEL_DEVICE const std::byte* pointer(PipelineState<kStages> state) const {
+    return memory_ + state.stage * kStageBytes;
   }
-  [[nodiscard]] KEEL_DEVICE std::uint32_t address(Turn<kStages> turn) const { return base_ + turn.stage * kStageBytes; }
+  KEEL_DEVICE std::uint32_t address(PipelineState<kStages> state) const { return base_ + state.stage * kStageBytes; }
 
-  // Whether a warp has a part in a fill, given a tile index that changes between fills. With kBulk eight take turns,
-  // since a single one would lag.
-  [[nodiscard]] KEEL_DEVICE static bool fills(int warp, int index) { return !kBulk || warp == (index & 7); }
+  // Whether a warp has a part in a fill, given a tile index that changes between fills. With kBulk up to eight take
+  // turns, since a single one would lag.
+  KEEL_DEVICE static bool fills(int warp, int index) {
+    return !kBulk || warp == (index & (kVariant.warps < 8 ? 3 : 7));
+  }
 
   // Waits until the stage's last tile has been read, and starts to copy the `index`th of `tiles` into it.
-  KEEL_DEVICE void fill(Turn<kStages> turn, const std::byte* tiles, int index) const {
+  KEEL_DEVICE void fill(PipelineState<kStages> state, const std::byte* tiles, int index) const {
     const std::byte* tile = tiles + std::int64_t{index} * kStageBytes;
-    wait(empty(turn.stage), turn.parity ^ 1U);
+    wait(empty(state.stage), state.parity ^ 1U);
     if constexpr (kBulk) {
       if (ptx::elected()) {
-        ptx::barrier_arrive_expecting(full(turn.stage), kStageBytes);
-        ptx::copy_bulk(address(turn), tile, kStageBytes, full(turn.stage));
+        ptx::barrier_arrive_expecting(full(state.stage), kStageBytes);
+        ptx::copy_bulk(address(state), tile, kStageBytes, full(state.stage));
       }
     } else {
       const std::uint32_t own = threadIdx.x * 16;
       KEEL_UNROLLED for (int offset = 0; offset < kStageBytes; offset += kReaders * 16) {
         const bool within = offset + kReaders * 16 <= kStageBytes || own < kStageBytes - offset;
-        ptx::copy_16_bytes_if(within, address(turn) + own + offset, tile + own + offset);
+        ptx::copy_16_bytes_if(within, address(state) + own + offset, tile + own + offset);
       }
-      ptx::barrier_arrive_after_copies(full(turn.stage));
+      ptx::barrier_arrive_after_copies(full(state.stage));
     }
   }
 
   // True stands for `acquire`. Asked during the tile before, the answer costs no time.
-  [[nodiscard]] KEEL_DEVICE bool arrived(Turn<kStages> turn) const {
-    return ptx::barrier_passed(full(turn.stage), turn.parity);
+  KEEL_DEVICE bool arrived(PipelineState<kStages> state) const {
+    return ptx::barrier_passed(full(state.stage), state.parity);
   }
-  KEEL_DEVICE void acquire(Turn<kStages> turn) const { wait(full(turn.stage), turn.parity); }
+  KEEL_DEVICE void acquire(PipelineState<kStages> state) const { wait(full(state.stage), state.parity); }
 
   // A barrier orders accesses of one proxy only. Without the fence, TMA could overwrite what this thread still reads.
-  KEEL_DEVICE void release(Turn<kStages> turn) const {
+  KEEL_DEVICE void release(PipelineState<kStages> state) const {
     if constexpr (kBulk) ptx::fence_async_proxy();
-    ptx::barrier_arrive(empty(turn.stage));
+    ptx::barrier_arrive(empty(state.stage));
   }
 
  private:
-  [[nodiscard]] KEEL_DEVICE std::uint32_t full(std::uint32_t stage) const {
-    return base_ + kStages * kStageBytes + stage * 8;
-  }
-  [[nodiscard]] KEEL_DEVICE std::uint32_t empty(std::uint32_t stage) const { return full(stage) + kStages * 8; }
+  KEEL_DEVICE std::uint32_t full(std::uint32_t stage) const { return base_ + kStages * kStageBytes + stage * 8; }
+  KEEL_DEVICE std::uint32_t empty(std::uint32_t stage) const { return full(stage) + kStages * 8; }
 
   KEEL_DEVICE static void wait(std::uint32_t barrier, std::uint32_t parity) {
     while (!ptx::barrier_passed_soon(barrier, parity)) {

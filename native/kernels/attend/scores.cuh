@@ -20,7 +20,7 @@ struct Scores {
   static constexpr int kBands = kKeys / 8;
   int bits[kBands][4];
 
-  [[nodiscard]] KEEL_DEVICE float at(int band, int i) const { return __int_as_float(bits[band][i]); }
+  KEEL_DEVICE float at(int band, int i) const { return __int_as_float(bits[band][i]); }
 
   // Calls `change(score, row, key term)` on each score and keeps the result.
   template <class Change>
@@ -42,7 +42,7 @@ struct Scores {
   }
 
   // Of this lane's scores in a row, if it is positive. Two chains of maxima halve the wait for them.
-  [[nodiscard]] KEEL_DEVICE float own_largest(int row) const {
+  KEEL_DEVICE float own_largest(int row) const {
     int chains[2];
     KEEL_UNROLLED for (int band = 0; band < kBands; ++band) {
       const int a = bits[band][2 * row], b = bits[band][2 * row + 1];
@@ -83,7 +83,7 @@ struct Scores {
 
   // What `plain_exponents` gives, bit for bit, and right also for a row that is `beyond_plain`. Past logits of a
   // million the slope is still limited: rounding Q and K has then moved them by thousands.
-  [[nodiscard]] KEEL_DEVICE Exponents general_exponents(const Tile& tile) const {
+  KEEL_DEVICE Exponents general_exponents(const Tile& tile) const {
     Exponents result;
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
       const float top = largest(row);
@@ -163,7 +163,7 @@ struct Scores {
   }
 
   // Of a row's scores of either sign, or NaN.
-  [[nodiscard]] KEEL_DEVICE float largest(int row) const {
+  KEEL_DEVICE float largest(int row) const {
     float top = kLowestLogit;
     KEEL_UNROLLED for (int i = 0; i < 2 * kBands; ++i) top = ptx::max_or_nan(top, at(i / 2, 2 * row + i % 2));
     return across_quad(top, [](float a, float b) { return ptx::max_or_nan(a, b); });

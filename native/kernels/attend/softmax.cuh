@@ -20,11 +20,11 @@ template <int kDim, bool kPrecise>
 class Softmax {
  public:
   // Whether this lane, whose logits reach `top` in the `index`th tile, needs `make_room` before it.
-  [[nodiscard]] KEEL_DEVICE bool crowded(const float (&top)[2], int index) const {
+  KEEL_DEVICE bool crowded(const float (&top)[2], int index) const {
     const bool outgrown = top[0] - reference_[0] > kHeadroom || top[1] - reference_[1] > kHeadroom;
     return outgrown | ((index & (kTidyTiles - 1)) == kTidyTiles - 1);
   }
-  [[nodiscard]] KEEL_DEVICE bool needs_room(const float (&top)[2], int index) const {
+  KEEL_DEVICE bool needs_room(const float (&top)[2], int index) const {
     return __any_sync(ptx::kWholeWarp, crowded(top, index));
   }
 
@@ -42,7 +42,7 @@ class Softmax {
   }
 
   // What a tile whose rows reach `top` counts for in the sums.
-  [[nodiscard]] KEEL_DEVICE Rescale rescale_for(const float (&top)[2], float value_scale) const {
+  KEEL_DEVICE Rescale rescale_for(const float (&top)[2], float value_scale) const {
     Rescale rescale;
     KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
       rescale.weight[row] = ptx::exp2(top[row] - reference_[row]);
@@ -79,6 +79,15 @@ class Softmax {
     KEEL_UNROLLED for (int i = 0; i < 4; ++i) {
       float& sum = sums_[i / 2].x[2 * band + i % 2];
       sum = fmaf(ptx::widen_float16(product[i / 2] >> (16U * (i % 2))), rescale.product[i / 2], sum);
+    }
+  }
+
+  // Adds `term(row, i)` to the `i`th of this lane's channels, for each unit of the weight so far.
+  KEEL_DEVICE void add_to_mean(auto term) {
+    KEEL_UNROLLED for (int row = 0; row < 2; ++row) {
+      const float weight = quad_sum(total_[row]) / kDrop;
+      KEEL_UNROLLED for (int i = 0; i < Row<kDim>::kSize; ++i) sums_[row].x[i] =
+          fmaf(term(row, i), weight, sums_[row].x[i]);
     }
   }
 

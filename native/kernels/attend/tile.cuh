@@ -23,18 +23,16 @@ struct Tile {
         terms(stage + format.terms_offset()),
         unit{query_scale[0] * header.key_scale, query_scale[1] * header.key_scale} {}
 
-  [[nodiscard]] KEEL_DEVICE bool has(std::uint32_t flags) const { return (header.flags & flags) != 0; }
+  KEEL_DEVICE bool has(std::uint32_t flags) const { return (header.flags & flags) != 0; }
   // The fractions of this lane's keys.
-  [[nodiscard]] KEEL_DEVICE const uint4* fractions(int keys) const {
+  KEEL_DEVICE const uint4* fractions(int keys) const {
     const int offset =
         has(kFractions) ? kExcessGainTerm * keys * 2 + quad_lane() * (keys / 4) : -Format::kUnitFractionBytes;
     return reinterpret_cast<const uint4*>(terms + offset);
   }
-  [[nodiscard]] KEEL_DEVICE float logit(float score, int row) const {
-    return fmaf(score - origin, unit[row], header.bias);
-  }
+  KEEL_DEVICE float logit(float score, int row) const { return fmaf(score - origin, unit[row], header.bias); }
   // The same tile, for scores that have taken their keys' scales if `scaled`.
-  [[nodiscard]] KEEL_DEVICE Tile after_scales(bool scaled) const {
+  KEEL_DEVICE Tile after_scales(bool scaled) const {
     Tile tile = *this;
     if (scaled) tile.origin = reinterpret_cast<const TileHeader*>(terms - Format::kHeaderBytes)->scaled_origin;
     return tile;
@@ -48,12 +46,12 @@ class Terms {
       : runs_(reinterpret_cast<const uint4*>(terms + which * keys * 2) + quad_lane()) {}
 
   // For this lane's two keys in a band of 8.
-  [[nodiscard]] KEEL_DEVICE std::uint32_t word(int band) const {
+  KEEL_DEVICE std::uint32_t word(int band) const {
     const uint4 run = runs_[band / 4 * 4];
     const std::uint32_t words[4] = {run.x, run.y, run.z, run.w};
     return words[band % 4];
   }
-  [[nodiscard]] KEEL_DEVICE float2 pair(int band) const { return widen(word(band)); }
+  KEEL_DEVICE float2 pair(int band) const { return widen(word(band)); }
   KEEL_DEVICE static float2 widen(std::uint32_t word) {
     return {ptx::widen_float16(word), ptx::widen_float16(word >> 16U)};
   }

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "kernels/elements.cuh"
-#include "kernels/sparse/scheme.h"
+#include "kernels/select/tile_list.h"
 #include "kernels/variants.h"
 
 namespace keel {
@@ -18,10 +18,10 @@ struct Visit {
 
 // A cursor over a block's tiles that steps over the hidden ones. A whole warp moves it together.
 template <bool kMasked>
-class DenseWalk {
+class DenseTileIterator {
  public:
-  KEEL_DEVICE DenseWalk(const Params& p, const Work& work)
-      : covers_(kMasked && p.covers ? work.covers(p) : nullptr),
+  KEEL_DEVICE DenseTileIterator(const Params& p, const Work& work)
+      : mask_(kMasked && p.block_mask ? work.block_mask(p) : nullptr),
         tile_(work.first_tile),
         unread_(work.first_tile),
         end_(work.end_tile) {}
@@ -45,9 +45,9 @@ class DenseWalk {
     for (; shown_ == 0 && unread_ < end_; unread_ += 32) {
       tile_ = unread_;
       const int own = tile_ + lane_index();
-      const Cover cover = own >= end_ ? Cover::kHidden : (covers_ ? covers_[own] : Cover::kVisible);
-      shown_ = __ballot_sync(ptx::kWholeWarp, cover != Cover::kHidden);
-      mixed_ = __ballot_sync(ptx::kWholeWarp, cover == Cover::kMixed);
+      const BlockMask entry = own >= end_ ? BlockMask::kHidden : (mask_ ? mask_[own] : BlockMask::kVisible);
+      shown_ = __ballot_sync(ptx::kWholeWarp, entry != BlockMask::kHidden);
+      mixed_ = __ballot_sync(ptx::kWholeWarp, entry == BlockMask::kMixed);
     }
     const int hidden = max(__ffs(static_cast<int>(shown_)) - 1, 0);
     tile_ = uniform(tile_ + hidden);
@@ -55,39 +55,41 @@ class DenseWalk {
     mixed_ >>= hidden;
   }
 
-  const Cover* covers_;
+  const BlockMask* mask_;
   int tile_;
-  int unread_;  // The first tile whose cover is not in the bits below.
+  int unread_;  // The first tile whose entry is not in the bits below.
   int end_;
   // A bit for each tile from `tile_` on.
   std::uint32_t shown_ = 0;
   std::uint32_t mixed_ = 0;
 };
 
-// A cursor over the tiles that routing chose for a block: the kept ones, and then those of summaries.
-class SparseWalk {
+// A cursor over a block's list of tiles, from the last: any of summaries, their term, and the kept ones.
+class SparseTileIterator {
  public:
-  KEEL_DEVICE SparseWalk(const Params& p, const Work& work) : p_(p), first_word_(work.first_word) {}
+  KEEL_DEVICE SparseTileIterator(const Params& p, const Work& work)
+      : p_(p), first_word_(work.first_word), first_(32 * p.visit_words) {}
 
   KEEL_DEVICE Visit next() {
-    while (bits_ == 0 && first_ + 32 < p_.slot_tiles) {
-      first_ += 32;
+    while (bits_ == 0 && first_ > 0) {
+      first_ -= 32;
       bits_ = uniform(static_cast<int>(__ldg(p_.sparse.visits + (first_word_ + (first_ >> 5)))));
     }
-    const int tile = bits_ != 0 ? first_ + __ffs(static_cast<int>(bits_)) - 1 : -1;
-    bits_ &= bits_ - 1;
-    return {tile, false};
+    const int bit = 31 - __clz(bits_);  // -1 after the last, where `first_` is 0.
+    bits_ &= ~(1U << (bit & 31));
+    return {first_ + bit, false};
   }
 
  private:
   const Params& p_;
   std::uint32_t first_word_;
-  int first_ = -32;
+  int first_;
   std::uint32_t bits_ = 0;  // The tiles from `first_` on that are still to come.
 };
 
 template <Variant kVariant>
-using Walk = std::conditional_t<kVariant.sparse, SparseWalk, DenseWalk<kVariant.masked>>;
+using TileIterator =
+    std::conditional_t<kVariant.sparse || kVariant.listed(), SparseTileIterator, DenseTileIterator<kVariant.masked>>;
 
 // What the `block`th block of the group does.
 template <Variant kVariant>
@@ -97,7 +99,7 @@ KEEL_DEVICE Work work_of(const Params& p, std::uint32_t block) {
     const auto word = [&](int index) { return static_cast<std::uint32_t>(uniform(__ldg(words + index))); };
     return sparse::Job{word(0), word(1), word(2), word(3), word(4), word(5)}.work(p);
   }
-  return {p, block};
+  return kVariant.listed() ? listed_work(p, block) : Work::of_block(p, block);
 }
 
 }  // namespace keel

@@ -3,14 +3,15 @@
 
 #include "kernels/attend/ring.cuh"
 #include "kernels/attend/softmax.cuh"
-#include "kernels/attend/walk.cuh"
+#include "kernels/attend/tile_iterator.cuh"
 #include "kernels/variants.h"
 
 namespace keel {
 
-// The two kinds of tile. Each has a main loop of its own, so that summaries cost the tiles of keys nothing.
-struct OfKeys {};
+// The kinds of tile, in a sparse block's order. Each has its own code, so that the first two cost the keys nothing.
 struct OfSummaries {};
+struct OfTerm {};
+struct OfKeys {};
 
 // A warp's 16 rows, from their scores to the sums that become the output.
 template <Variant kVariant>
@@ -44,7 +45,7 @@ struct WarpRows {
                           Multiply multiply_values) {
     const ScoreMask<kKeys> mask{p, mask_plane, first_row, visit.tile * kKeys, visit.mixed};
     const bool masked = kVariant.masked && mask.matters();
-    auto [exponents, doubtful] = first_look(scores, tile, visit.tile);
+    auto [exponents, doubtful] = estimate(scores, tile, visit.tile);
 
     // A warp starts no product from here to its first weights, so all that is rare lies behind one branch.
     const bool gains = !kFormat.precise && tile.has(kValueGains);
@@ -70,7 +71,8 @@ struct WarpRows {
   KEEL_DEVICE void attend(OfSummaries /*kind*/, Scores<kKeys>& scores, const Tile& tile, const Params& p, Visit visit,
                           Multiply multiply_values) {
     // A band of 8 summaries stands for two tiles, and a lane's two for half of one.
-    const std::uint32_t kept = __ldg(p.sparse.visits + (first_word + (visit.tile - p.tiles))) >> (quad_lane() / 2);
+    const std::uint32_t kept =
+        __ldg(p.sparse.visits + (first_word + (visit.tile - sparse::first_summary_tile(p)))) >> (quad_lane() / 2);
     const Exponents exponents = scores.summary_exponents(tile, kept);
     if (softmax.needs_room(exponents.top, visit.tile)) softmax.make_room(exponents.top);
     if (tile.has(kValueGains)) [[unlikely]]
@@ -78,26 +80,32 @@ struct WarpRows {
     add(Weights<kKeys, kCounting>(scores, exponents, tile), exponents, tile, multiply_values);
   }
 
+  KEEL_DEVICE void attend(OfTerm /*kind*/, Scores<kKeys>& scores, const Tile& tile, const Params& /*p*/,
+                          Visit /*visit*/, auto /*multiply_values*/) {
+    scores.to_logits(tile);
+    softmax.add_to_mean([&](int row, int i) { return scores.at(i / 2, 2 * row + i % 2) + tile.header.bias; });
+  }
+
  private:
-  struct Look {
+  struct Estimate {
     Exponents exponents;
     bool doubtful;  // In some lane of the warp they may be wrong, or the sums need room.
   };
 
   // Each set of key terms has a straight stretch of code of its own.
-  KEEL_DEVICE Look first_look(Scores<kKeys>& scores, const Tile& tile, int index) const {
+  KEEL_DEVICE Estimate estimate(Scores<kKeys>& scores, const Tile& tile, int index) const {
     if constexpr (!kFormat.precise) {
       if (!tile.has(kKeyScales | kKeyBiases)) [[likely]]
-        return look<false, false>(scores, tile, index);
-      if (!tile.has(kKeyScales)) return look<false, true>(scores, tile, index);
+        return estimate_with<false, false>(scores, tile, index);
+      if (!tile.has(kKeyScales)) return estimate_with<false, true>(scores, tile, index);
     }
     if (!tile.has(kKeyBiases)) [[likely]]
-      return look<true, false>(scores, tile, index);
-    return look<true, true>(scores, tile, index);
+      return estimate_with<true, false>(scores, tile, index);
+    return estimate_with<true, true>(scores, tile, index);
   }
 
   template <bool kScales, bool kBiases>
-  KEEL_DEVICE Look look(Scores<kKeys>& scores, const Tile& unscaled, int index) const {
+  KEEL_DEVICE Estimate estimate_with(Scores<kKeys>& scores, const Tile& unscaled, int index) const {
     const Tile tile = unscaled.after_scales(kScales);
     if constexpr (kScales) scores.take_scales(tile);
     if constexpr (kBiases) scores.take_biases(tile);

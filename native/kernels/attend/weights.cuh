@@ -69,7 +69,7 @@ class Weights {
 
  private:
   // Of this lane's four keys in the `index`th 16.
-  [[nodiscard]] KEEL_DEVICE std::uint32_t fractions(int index) const {
+  KEEL_DEVICE std::uint32_t fractions(int index) const {
     if constexpr (kCounting != Counting::kFractions) return 0x01010101U;
     const uint4 run = fractions_[index / 4];
     const std::uint32_t words[4] = {run.x, run.y, run.z, run.w};

@@ -35,16 +35,16 @@ class Block {
     stage_factors(p, work, shared);
     __syncthreads();
 
-    Walk<kVariant> walk(p, work);
-    const std::byte* tiles = Format(kVariant.format).tile(p, work.slot, 0);
+    TileIterator<kVariant> iterator(p, work);
+    const std::byte* tiles = Format(kVariant.format).tile(p, work.local_head, 0);
     const int warp = uniform_warp_index();
-    Turn<kVariant.stages> turn;
-    Visit visit = walk.next();
-    Visit next = walk.next();
+    PipelineState<kVariant.stages> state;
+    Visit visit = iterator.next();
+    Visit next = iterator.next();
     if (warp == 0) {
       ptx::await_previous_launch();
-      if (visit) ring.fill(turn, tiles, visit.tile);
-      if (next) ring.fill(turn.next(), tiles, next.tile);
+      if (visit) ring.fill(state, tiles, visit.tile);
+      if (next) ring.fill(state.next(), tiles, next.tile);
     }
     Rows rows(p, work);
     stage_queries(p, work, shared, warp / 4);
@@ -52,33 +52,35 @@ class Block {
 
     bool arrived = false;
     const auto step = [&](auto kind) {
-      if (!arrived) ring.acquire(turn);
+      if (!arrived) ring.acquire(state);
       Scores<kKeys> scores;
-      start_keys(scores, base + kSeedOffset, base + warp / 4 * 64 * kDim, ring.address(turn));
-      const Visit later = walk.next();
-      if (later && ring.fills(warp, later.tile)) ring.fill(turn.next().next(), tiles, later.tile);
+      start_keys(scores, base + kSeedOffset, base + warp / 4 * 64 * kDim, ring.address(state));
+      const Visit later = iterator.next();
+      if (later && ring.fills(warp, later.tile)) ring.fill(state.next().next(), tiles, later.tile);
       const float2 scale = own_scales(shared);
-      const Tile tile(kVariant.format, ring.pointer(turn), {scale.x, scale.y});
+      const Tile tile(kVariant.format, ring.pointer(state), {scale.x, scale.y});
       ptx::wgmma_wait();
       ptx::pin(scores.bits);
       rows.attend(kind, scores, tile, p, visit, [&](auto& weights, const Rescale& rescale) {
         int products[kDim / 8][4];
-        start_values(products, weights.codes, ring.address(turn) + kValuesOffset);
-        arrived = ring.arrived(turn.next());
+        start_values(products, weights.codes, ring.address(state) + kValuesOffset);
+        arrived = ring.arrived(state.next());
         ptx::wgmma_wait();
         ptx::pin(products);
         KEEL_UNROLLED for (int band = 0; band < kDim / 8; ++band) rows.softmax.add(band, products[band], rescale);
       });
-      ring.release(turn);
-      turn = turn.next();
+      ring.release(state);
+      state = state.next();
       visit = next;
       next = later;
     };
-    while (visit && (!kVariant.sparse || visit.tile < p.tiles)) step(OfKeys{});
     if constexpr (kVariant.sparse) {
-      while (visit) step(OfSummaries{});
+      while (visit.tile > sparse::term_tile(p)) step(OfSummaries{});
+      if (visit.tile == sparse::term_tile(p)) step(OfTerm{});
+      arrived = false;
     }
-    rows.softmax.finish(p, work_of<kVariant>(p, p.first_block + ptx::block_index_again()), factors(shared) + kDim);
+    while (visit) step(OfKeys{});
+    rows.softmax.finish(p, work_of<kVariant>(p, p.first_block + ptx::block_index_again()), factors(shared) + 2 * kDim);
   }
 
  private:
@@ -94,24 +96,22 @@ class Block {
     return reinterpret_cast<float2*>(shared + kScalesOffset)[threadIdx.x / 4];
   }
 
-  // Each channel's factor for Q, then its factor for the output, then Q's centre.
+  // `kQueryCentre`, `kQueryFactor` and `kValueScale`.
   KEEL_DEVICE static float* factors(std::byte* shared) { return reinterpret_cast<float*>(shared + kFactorsOffset); }
 
   // By the last threads, since the first are busy with the ring and the seeds.
   KEEL_DEVICE static void stage_factors(const Params& p, const Work& work, std::byte* shared) {
     const int c = static_cast<int>(threadIdx.x) - (kVariant.threads() - kDim);
     if (c < 0) return;
-    const float* statistics = Format(kVariant.format).statistics(p, work.slot) + c;
-    const float balance = statistics[kQueryFactor * kDim] * statistics[kKeyRoot * kDim];
-    const float centre = kVariant.sparse ? 0 : statistics[kQueryCentre * kDim];
-    factors(shared)[kDim + c] = statistics[kValueScale * kDim];
-    if constexpr (!kVariant.sparse) factors(shared)[2 * kDim + c] = centre;
-    factors(shared)[c] = balance;
+    const float* statistics = Format(kVariant.format).statistics(p, work.local_head) + c;
+    const float terms[3] = {statistics[kQueryCentre * kDim], statistics[kQueryFactor * kDim],
+                            statistics[kValueScale * kDim]};
+    KEEL_UNROLLED for (int i = 0; i < 3; ++i) factors(shared)[i * kDim + c] = terms[i];
   }
 
   KEEL_DEVICE static void stage_queries(const Params& p, const Work& work, std::byte* shared, int group) {
     Queries<kDim> queries;
-    queries.template load<2, !kVariant.sparse, 1>(p, work, factors(shared) + 2 * kDim, factors(shared));
+    queries.template load<2>(p, work, factors(shared));
     auto* words = reinterpret_cast<std::uint32_t*>(shared + warp_index() * 16 * kDim) + lane_index();
     KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) {
       KEEL_UNROLLED for (int r = 0; r < 2; ++r) words[r * 2 * kDim + i * 32] = queries.codes[i / 2][i % 2 * 2 + r];

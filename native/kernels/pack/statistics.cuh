@@ -1,11 +1,11 @@
-// Per-channel centring, balancing and scales for each slot, from a sample of its rows.
+// Per-channel centring, balancing and scales for each head, from a sample of its rows.
 #pragma once
 
+#include "kernels/pack/factors.h"
 #include "kernels/ptx/launch.cuh"
-#include "kernels/quantise/factors.h"
 #include "kernels/row.cuh"
 
-namespace keel::quantise {
+namespace keel::pack {
 
 // One block's sample of Q, K or V. A quad holds whole rows.
 template <int kDim>
@@ -17,8 +17,9 @@ class Sample {
 
   struct alignas(16) Shared {
     float result[kDim];
+    float inverse_deviations[kDim];
     float sums[kWarps][kDim];
-    std::uint32_t levels[kWarps];
+    std::uint32_t parts[kWarps];
   };
 
   // `locate(index)` gives a sampled row, or null. Rows that are zero, not finite or outliers are left out.
@@ -34,7 +35,7 @@ class Sample {
       if (r == quad_lane()) peak = own;
     }
     const bool usable = peak > 0 && is_finite(peak);
-    const std::uint32_t levels = block_sum(shared.levels, usable ? Spread::level(peak) : 0);
+    const std::uint32_t levels = across_block(usable ? Spread::level(peak) : 0, [](auto x) { return reduce_add(x); });
     const Spread spread{.typical = Spread::mean_of_levels(levels, __syncthreads_count(usable))};
     typical_ = spread.typical;
     const bool keep = usable && !spread.outlier(peak);
@@ -44,20 +45,41 @@ class Sample {
 
   // Thread c gets channel c's. The rows are left centred.
   KEEL_DEVICE Moments moments() {
-    const float centre = mean([](float x) { return x; });
+    const float centre = mean([](float x, int) { return x; });
     KEEL_UNROLLED for (Row<kDim>& row : rows_) row.subtract(shared_.result);
     const float shrink = factor_for(typical_, 1);  // Squares must not overflow.
-    return {centre, sqrtf(mean([&](float x) { return (x * shrink) * (x * shrink); })) * typical_};
+    return {centre, sqrtf(mean([&](float x, int) { return (x * shrink) * (x * shrink); })) * typical_};
+  }
+
+  // After `moments`. Leaves the principal axis in `Shared::result`, and gives its reach. See `write_axis`.
+  KEEL_DEVICE float find_axis(const Moments& own) {
+    if (threadIdx.x < kDim) {
+      shared_.inverse_deviations[threadIdx.x] = factor_for(own.deviation, 1);
+      shared_.result[threadIdx.x] = rotation_sign(static_cast<int>(threadIdx.x));
+    }
+    __syncthreads();
+    KEEL_UNROLLED for (Row<kDim>& row : rows_) row.multiply(shared_.inverse_deviations);
+    float dots[kRows];
+#pragma unroll 1
+    for (int step = 0;; ++step) {
+      KEEL_UNROLLED for (int r = 0; r < kRows; ++r) dots[r] = rows_[r].dot(shared_.result);
+      if (step == kAxisSteps) break;
+      mean([&](float x, int r) { return x * dots[r]; });
+    }
+    float reach = 0;
+    KEEL_UNROLLED for (int r = 0; r < kRows; ++r) reach = fmaxf(reach, (kept_ >> r & 1U) != 0 ? fabsf(dots[r]) : 0);
+    return __uint_as_float(across_block(__float_as_uint(reach), [](auto x) { return reduce_max(x); }));
   }
 
  private:
-  // The mean over rows of `term(element)`. Thread c gets channel c's, and all are left in `Shared::result`.
+  // The mean over rows of `term(element, which of the quad's rows)`. Thread c gets channel c's, and all are left in
+  // `Shared::result`.
   template <class Term>
   KEEL_DEVICE float mean(Term term) const {
     Row<kDim> sums = {};
     KEEL_UNROLLED for (int r = 0; r < kRows; ++r) {
       if ((kept_ >> r & 1U) == 0) continue;
-      KEEL_UNROLLED for (int i = 0; i < kSize; ++i) sums.x[i] += term(rows_[r].x[i]) * weight_;
+      KEEL_UNROLLED for (int i = 0; i < kSize; ++i) sums.x[i] += term(rows_[r].x[i], r) * weight_;
     }
     sums.sum_quads_into(shared_.sums[warp_index()]);
     __syncthreads();
@@ -70,11 +92,11 @@ class Sample {
     return total;
   }
 
-  KEEL_DEVICE static std::uint32_t block_sum(std::uint32_t (&warps)[kWarps], std::uint32_t own) {
-    own = reduce_add(own);
-    if (lane_index() == 0) warps[warp_index()] = own;
+  KEEL_DEVICE std::uint32_t across_block(std::uint32_t own, auto reduce) const {
+    own = reduce(own);
+    if (lane_index() == 0) shared_.parts[warp_index()] = own;
     __syncthreads();
-    return reduce_add(lane_index() < kWarps ? warps[lane_index()] : 0);
+    return reduce(lane_index() < kWarps ? shared_.parts[lane_index()] : 0);
   }
 
   Shared& shared_;
@@ -87,24 +109,27 @@ class Sample {
 template <int kDim>
 KEEL_DEVICE void gather_statistics(const Params& p) {
   enum Tensor { kQueries, kKeys, kValues };
+  enum Job { kScores, kOutput, kAxis };
   __shared__ typename Sample<kDim>::Shared shared;
   __shared__ Moments moments[3][kDim];
   ptx::release_next_launch();
-  const std::uint32_t index = blockIdx.x / kStatisticsBlocks;
-  const bool of_values = blockIdx.x % kStatisticsBlocks != 0;
-  const Slot slot(p, index);
+  const std::uint32_t index = blockIdx.x % p.group_heads, job = blockIdx.x / p.group_heads;
+  const Head head(p, index);
   const int dim = static_cast<int>(p.shape.dim);
 
+  float reach = 0;
+  const int first = job == kOutput ? kValues : kQueries;
 #pragma unroll 1
-  for (int tensor = of_values ? kValues : kQueries; tensor <= (of_values ? kValues : kKeys); ++tensor) {
+  for (int tensor = first; tensor <= (job == kScores ? kKeys : first); ++tensor) {
     const View& view = tensor == kQueries ? p.q : (tensor == kKeys ? p.k : p.v);
     Sample<kDim> sample(shared, view, dim, [&](int i) -> const std::byte* {
-      if (tensor == kQueries) return sampled_query(p, slot, i, sample_size(kDim));
+      if (tensor == kQueries) return head.sampled_query(p, i, sample_size(kDim));
       const std::int64_t key = sampled_row(i, sample_size(kDim), p.shape.keys);
-      return key_bias(p, slot.batch, slot.kv_head, key) > kNegligibleBias ? slot.row(p, view, key) : nullptr;
+      return key_bias(p, head, key) > kNegligibleBias ? head.row(p, view, key) : nullptr;
     });
     const Moments own = sample.moments();
     if (threadIdx.x < kDim) moments[tensor][threadIdx.x] = own;
+    if (job == kAxis) reach = sample.find_axis(own);
   }
   __syncthreads();
   if (threadIdx.x >= kDim) return;
@@ -116,11 +141,9 @@ KEEL_DEVICE void gather_statistics(const Params& p) {
   };
   const int channel = static_cast<int>(threadIdx.x);
   float* out = Format{kDim, false}.statistics(p, index);
-  if (of_values) {
-    ValueFactors(moments[kValues], average).write(out, kDim, channel);
-  } else {
-    ScoreFactors(p, moments[kQueries], moments[kKeys], average).write(out, kDim, channel);
-  }
+  if (job == kScores) write_score_factors(p, moments[kQueries], moments[kKeys], average, out, channel);
+  if (job == kOutput) write_value_factors(p, moments[kValues], average, out, channel);
+  if (job == kAxis) write_axis(p, moments[kQueries], shared.result, reach, average, out, channel);
 }
 
-}  // namespace keel::quantise
+}  // namespace keel::pack

@@ -1,35 +1,34 @@
-// What stands in for rows: a summary for each run of keys, and a mean for every few queries.
+// The summary that stands in for each run of keys in a sparse call.
 #pragma once
 
+#include "kernels/pack/summaries.h"
 #include "kernels/row.cuh"
-#include "kernels/sparse/scheme.h"
 
 namespace keel::sparse {
 
-// Gives quantise::TilePacker the keys in grouped order, and sums up each run of them while they are in its registers.
+// Gives pack::TilePacker the keys in grouped order, and sums up each run of them while they are in its registers.
 // The weights are the softmax of the mean query within the run. Each of a run's two warps makes half of the sums.
 template <int kDim>
 class Summariser {
  public:
-  KEEL_DEVICE Summariser(const Params& p, std::uint32_t slot, std::uint32_t tile)
+  KEEL_DEVICE Summariser(const Params& p, std::uint32_t head, std::uint32_t tile)
       : p_(p),
-        run_(slot * runs_of(p) + std::int64_t{tile} * kRunsPerTile + warp_index() / 2),
-        order_(p.sparse.orders + slot * ordered_rows(p)) {
+        run_(head * runs_of(p) + std::int64_t{tile} * kRunsPerTile + warp_index() / 2),
+        order_(p.sparse.orders + head * ordered_rows(p)) {
     // The packer synchronises the block before it shows any row.
-    const auto* statistics = reinterpret_cast<const float4*>(Format{kDim, false}.statistics(p, slot));
+    const auto* statistics = reinterpret_cast<const float4*>(Format{kDim, false}.statistics(p, head));
     for (int i = static_cast<int>(threadIdx.x); i < kStatistics * kDim / 4; i += 2 * kTileKeys) {
       reinterpret_cast<float4*>(statistic(kKeyMean))[i] = statistics[i];
     }
     ptx::prefetch_to_l1(p.sparse.variances + run_);
   }
 
-  [[nodiscard]] KEEL_DEVICE std::int64_t row(std::int64_t position) const {
+  KEEL_DEVICE std::int64_t row(std::int64_t position) const {
     return position < p_.shape.keys ? order_[position] : position;
   }
 
-  KEEL_DEVICE void see_keys(Row<kDim> (&centred)[2], const float (&biases)[2]) {
-    float dots[2];
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) dots[r] = centred[r].dot(statistic(kQueryMean)) * (p_.scale * kLog2E);
+  // `dots` are the keys' products with the mean query, and `biases` the mask's.
+  KEEL_DEVICE void see_keys(Row<kDim> (&centred)[2], const float (&dots)[2], const float (&biases)[2]) {
     const float top = fmaxf(warp_max(fmaxf(dots[0] + biases[0], dots[1] + biases[1]), 4), kLowestLogit);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) weights_[r] = ptx::exp2(dots[r] + biases[r] - top);
     const float total = warp_sum(weights_[0] + weights_[1], 4);
@@ -71,7 +70,7 @@ class Summariser {
     const float inverse = total == 0 ? 0 : __fdividef(1, total);
     const auto mean = [&](float x, float y) { return (x * first + y * second) * inverse; };
     KEEL_UNROLLED for (int c = static_cast<int>(threadIdx.x % 64); c < kDim; c += 64) {
-      p_.sparse.summary_keys[run_ * kDim + c] = mean(a.key[c], b.key[c]) + statistic(kKeyMean)[c];
+      p_.sparse.summaries.keys[run_ * kDim + c] = mean(a.key[c], b.key[c]) + statistic(kKeyMean)[c];
       p_.sparse.summary_values[run_ * kDim + c] = mean(a.value[c], b.value[c]) * statistic(kValueScale)[c];
     }
     if (threadIdx.x % 64 == 0) finish_summary(p_, run_, top, total, mean(a.dot, b.dot), mean(a.spread, b.spread));
@@ -110,20 +109,5 @@ class Summariser {
   const std::uint32_t* order_;
   float weights_[2] = {};
 };
-
-// A block takes a block of queries, and a warp makes one mean. A head's first block also clears its histogram.
-template <int kDim>
-KEEL_DEVICE void average_queries(const Params& p) {
-  static_assert(kGroupThreads == 4 * kAveragedRows * kMeansPerBlock && kLevels <= kGroupThreads);
-  const std::uint32_t head = blockIdx.x / p.row_blocks, row_block = blockIdx.x % p.row_blocks;
-  const RowList list = RowList::of_head(p, head);
-  if (row_block == 0 && threadIdx.x < kLevels) p.sparse.histograms[head * kLevels + threadIdx.x] = 0;
-  const std::byte* const source[1] = {
-      averaged_query(p, list, static_cast<int>(row_block) * kMeansPerBlock + warp_index(), quad_index())};
-  Row<kDim> row[1];
-  Row<kDim>::load(row, source, p.q, static_cast<int>(p.shape.dim));
-  KEEL_UNROLLED for (float& x : row[0].x) x /= kAveragedRows;
-  row[0].sum_quads_into(p.sparse.query_means + (std::int64_t{blockIdx.x} * kMeansPerBlock + warp_index()) * kDim);
-}
 
 }  // namespace keel::sparse

@@ -1,39 +1,36 @@
 // Turns one tile of K and V into the form that the attention kernels read. See Format.
 #pragma once
 
-#include <type_traits>
-
 #include "kernels/layout.h"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/row.cuh"
 
-namespace keel::quantise {
+namespace keel::pack {
 
 // A dense call packs its keys in their own order, and takes nothing more from them. See sparse::Summariser.
 struct InOrder {
-  KEEL_DEVICE InOrder(const Params& /*p*/, std::uint32_t /*slot*/, std::uint32_t /*tile*/) {}
+  KEEL_DEVICE InOrder(const Params& /*p*/, std::uint32_t /*head*/, std::uint32_t /*tile*/) {}
   KEEL_DEVICE static std::int64_t row(std::int64_t position) { return position; }
-  KEEL_DEVICE static void see_keys(auto& /*centred*/, const float (&/*biases*/)[2]) {}
+  KEEL_DEVICE static void see_keys(auto& /*centred*/, auto& /*dots*/, auto& /*biases*/) {}
   KEEL_DEVICE static void see_values(auto& /*scaled*/) {}
   KEEL_DEVICE static void finish() {}
 };
 
 // A block takes a tile, a warp 16 keys, a quad two.
-template <int kDim, bool kPrecise, class Order = InOrder>
+template <int kDim, bool kPrecise, class Order = InOrder, bool kShort = false>
 class TilePacker {
-  static constexpr Format kFormat{kDim, kPrecise};
+  static constexpr Format kFormat{kDim, kPrecise, kShort};
   static constexpr int kKeys = kFormat.keys();
-  static constexpr bool kDense = std::is_same_v<Order, InOrder>;
 
  public:
-  // Slots vary fastest, because in the usual layout neighbouring heads are neighbours in memory.
+  // Heads vary fastest, because in the usual layout neighbouring heads are neighbours in memory.
   KEEL_DEVICE explicit TilePacker(const Params& p)
       : p_(p),
-        slot_(p, blockIdx.x % p.slots),
-        first_key_(std::int64_t{blockIdx.x / p.slots} * kKeys),
-        statistics_(Format{kDim, kPrecise}.statistics(p, blockIdx.x % p.slots)),
-        tile_(Format{kDim, kPrecise}.tile(p, blockIdx.x % p.slots, blockIdx.x / p.slots)),
-        order_(p, blockIdx.x % p.slots, blockIdx.x / p.slots) {}
+        head_(p, blockIdx.x % p.group_heads),
+        first_key_(std::int64_t{blockIdx.x / p.group_heads} * kKeys),
+        statistics_(Format{kDim, kPrecise}.statistics(p, blockIdx.x % p.group_heads)),
+        tile_(Format{kDim, kPrecise, kShort}.tile(p, blockIdx.x % p.group_heads, blockIdx.x / p.group_heads)),
+        order_(p, blockIdx.x % p.group_heads, blockIdx.x / p.group_heads) {}
 
   KEEL_DEVICE void pack() {
     __shared__ float key_peaks[kKeys], value_peaks[kKeys], biases[kKeys], logits[kKeys];
@@ -42,13 +39,13 @@ class TilePacker {
     const std::byte* values[2];
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       const std::int64_t row = order_.row(first_key_ + key(r));
-      bias_[r] = key_bias(p_, slot_.batch, slot_.kv_head, row);
+      bias_[r] = key_bias(p_, head_, row);
       const bool visible = bias_[r] != -kInfinity;  // Hidden keys are never read, so they cannot spoil a scale.
-      keys[r] = visible ? slot_.row(p_, p_.k, row) : nullptr;
-      values[r] = visible ? slot_.row(p_, p_.v, row) : nullptr;
+      keys[r] = visible ? head_.row(p_, p_.k, row) : nullptr;
+      values[r] = visible ? head_.row(p_, p_.v, row) : nullptr;
       if (visible) Row<kDim>::prefetch(keys[r], p_.k, static_cast<int>(p_.shape.dim));
     }
-    if (kDense && p_.causal && __syncthreads_or(steep(bias_[0]) || steep(bias_[1])) != 0) {
+    if (p_.causal && __syncthreads_or(steep(bias_[0]) || steep(bias_[1])) != 0) {
       KEEL_UNROLLED for (float& bias : bias_) bias = bias == -kInfinity ? bias : 0;
     }
     stage_factors(factors);
@@ -56,7 +53,7 @@ class TilePacker {
     float key_scale[2];
     float gain[2];
     pack_keys(keys, values, factors, key_peaks, logits, header, key_scale);
-    if (!kPrecise && folds_biases(p_)) fold_biases(biases, header);
+    if (!kPrecise && p_.folds_biases) fold_biases(biases, header);
     pack_values(values, factors, value_peaks, logits, header, gain);
     write_terms(biases, header, key_scale, gain);
     order_.finish();
@@ -69,7 +66,9 @@ class TilePacker {
     float query_mean[kDim];  // Times the softmax's scale, for logits in log2 units.
     float key[kDim];
     float value[kDim];
+    float axes[2][kDim];  // For ErrorFeedback.
     float query_size;
+    bool feeds_back;
   };
 
   KEEL_DEVICE static int key(int r) { return warp_index() * 16 + quad_index() + 8 * r; }
@@ -106,14 +105,34 @@ class TilePacker {
 #pragma unroll 1
     for (int c = static_cast<int>(threadIdx.x); c < kDim; c += kFormat.pack_threads()) {
       factors.key_mean[c] = statistics_[kKeyMean * kDim + c];
-      factors.key[c] = statistics_[kKeyFactor * kDim + c] * statistics_[kQueryRoot * kDim + c];
+      factors.key[c] = statistics_[kKeyFactor * kDim + c];
       factors.value[c] = statistics_[kValueFactor * kDim + c];
-      if constexpr (kDense) {
-        factors.query_mean[c] = statistics_[kQueryMean * kDim + c] * (p_.scale * kLog2E);
-        centred_ |= statistics_[kQueryCentre * kDim + c] != 0;
-        if (c == 0) factors.query_size = statistics_[kQuerySize * kDim];
-      }
+      factors.query_mean[c] = statistics_[kQueryMean * kDim + c] * (p_.scale * kLog2E);
+      centred_ |= statistics_[kQueryCentre * kDim + c] != 0;
     }
+    if (warp_index() == kKeys / 16 - 1) stage_axes(factors);
+  }
+
+  // Q's axes, in the keys' rotated channels. Even quads take the principal axis, and odd ones the mean.
+  KEEL_DEVICE void stage_axes(Factors& factors) const {
+    const float size = statistics_[kQuerySize * kDim];
+    const bool feeds_back = ErrorFeedback::pays(p_, size, statistics_[kAxisSize * kDim]);
+    if (lane_index() == 0) {
+      factors.query_size = size;
+      factors.feeds_back = feeds_back;
+    }
+    if (!feeds_back) return;
+    const bool of_mean = quad_index() % 2 != 0;
+    Row<kDim> axis = {};
+    axis.apply(statistics_ + (of_mean ? kQueryMean : kQueryAxis) * kDim, [](float, float x) { return x; });
+    if (of_mean) axis.subtract(statistics_ + kQueryCentre * kDim);
+    axis.multiply(statistics_ + kQueryFactor * kDim);
+    axis.rotate();
+    float squares = 0;
+    KEEL_UNROLLED for (const float x : axis.x) squares = fmaf(x, x, squares);
+    const float gain = ErrorFeedback::gain(p_, warp_sum(squares) / (4 * kDim), size);
+    if (quad_index() >= 2) return;
+    KEEL_UNROLLED for (int i = 0; i < axis.kSize; ++i) factors.axes[quad_index()][axis.channel(i)] = axis.x[i] * gain;
   }
 
   KEEL_DEVICE void pack_keys(const std::byte* const (&sources)[2], const std::byte* const (&values)[2],
@@ -127,34 +146,50 @@ class TilePacker {
     }
     centred_ = __syncthreads_or(centred_) != 0;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(factors.key_mean);
-    KEEL_UNROLLED for (int r = 0; kDense && r < 2; ++r) {
-      const float dot = rows[r].dot(factors.query_mean);
-      if (quad_lane() == 0) logits[key(r)] = bias_[r] + dot;
-      if (centred_ && sources[r]) bias_[r] += dot;
+    const float dots[2] = {rows[0].dot(factors.query_mean), rows[1].dot(factors.query_mean)};
+    order_.see_keys(rows, dots, bias_);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      if (quad_lane() == 0) logits[key(r)] = bias_[r] + dots[r];
+      if (centred_ && sources[r]) bias_[r] += dots[r];
     }
-    order_.see_keys(rows, bias_);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(factors.key);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].rotate();
     float own[2];
     const Spread spread = survey(rows, own, peaks);
-    const bool loud = kDense && !p_.packs_summaries && spread.loud_keys(p_, factors.query_size);
-    if (kPrecise || loud || spread.uneven_keys(p_.packs_summaries)) header.flags |= kKeyScales;
+    if (kPrecise || spread.uneven_keys(p_, factors.query_size)) header.flags |= kKeyScales;
     header.key_scale = spread.largest / kLargestCode;
     header.scaled_origin = scaled_origin(spread.smallest, spread.largest);
 
-    auto* words = reinterpret_cast<std::uint32_t*>(tile_ + warp_index() * 16 * kDim) + lane_index();
+    float factor[2];
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       scale[r] =
           header.flags != 0 ? ptx::widen_float16(ptx::pack_float16(relative_scale(own[r], spread.largest), 0)) : 1;
-      const float factor = sources[r] ? factor_for(scale[r] * spread.largest, kLargestCode) : 0;
-      KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) words[r * 2 * kDim + i * 32] = rows[r].codes(i, factor);
+      factor[r] = sources[r] ? factor_for(scale[r] * spread.largest, kLargestCode) : 0;
+      apart_[r] = centred_ && spread.bias_apart(p_, own[r]);
+    }
+    auto* words = reinterpret_cast<std::uint32_t*>(tile_ + warp_index() * 16 * kDim) + lane_index();
+    if (!factors.feeds_back) [[likely]] {
+      KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+        KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) words[r * 2 * kDim + i * 32] = rows[r].codes(i, factor[r]);
+      }
+      return;
+    }
+    ErrorFeedback feedback[2];
+#pragma unroll 1
+    for (int first = Row<kDim>::channel(0); first < kDim; first += 32, words += 64) {
+      KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+        KEEL_UNROLLED for (int i = 0; i < 8; ++i) rows[r].x[i] =
+            feedback[r].round(rows[r].x[i] * factor[r], factors.axes[0][first + i], factors.axes[1][first + i]);
+        KEEL_UNROLLED for (int i = 0; i < 2; ++i) words[r * 2 * kDim + i * 32] = rows[r].codes(i, 1);
+        rows[r].shift();
+      }
     }
   }
 
   // Shares the keys' biases through `biases`, and gives the lowest (NaN if one is) and the highest.
   KEEL_DEVICE float2 bias_range(float* biases) const {
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      if (quad_lane() == 0) biases[key(r)] = bias_[r];
+      if (quad_lane() == 0) biases[key(r)] = apart_[r] ? -kInfinity : bias_[r];
     }
     if (__syncthreads_or(bias_[0] != 0 || bias_[1] != 0) == 0) return {0, 0};
     float depth = -kInfinity, top = -kInfinity;
@@ -162,16 +197,12 @@ class TilePacker {
       depth = ptx::max_or_nan(depth, -biases[i + lane_index()]);
       top = fmaxf(top, biases[i + lane_index()]);
     }
-    KEEL_UNROLLED for (int span = 1; span < 32; span *= 2) {
-      depth = ptx::max_or_nan(depth, __shfl_xor_sync(ptx::kWholeWarp, depth, span));
-      top = fmaxf(top, __shfl_xor_sync(ptx::kWholeWarp, top, span));
-    }
-    return {-depth, top};
+    return {-across_warp(depth, [](float a, float b) { return ptx::max_or_nan(a, b); }), warp_max(top)};
   }
 
   KEEL_DEVICE void fold_biases(float* biases, TileHeader& header) {
     const auto [lowest, top] = bias_range(biases);
-    if (!gentle(lowest, top)) return;
+    if (!foldable(lowest, top)) return;
     header.flags |= kFractions;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       kept_[r] = fraction_for(bias_[r] - top);
@@ -180,7 +211,7 @@ class TilePacker {
   }
 
   // From the mean query's logits and the values' peaks. Also gives the weights of this quad's keys.
-  KEEL_DEVICE static Focus focus_of(const float* logits, const float* peaks, float (&own)[2]) {
+  KEEL_DEVICE static SinkTest sink_test(const float* logits, const float* peaks, float (&own)[2]) {
     const auto logit = [&](int index) { return peaks[index] < 0 ? -kInfinity : logits[index]; };
     float top = kLowestLogit;
     KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) top = fmaxf(top, logit(i + lane_index()));
@@ -188,7 +219,7 @@ class TilePacker {
     const auto ordered = [](int bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; };
     top = __int_as_float(ordered(reduce_max(ordered(__float_as_int(top)))));
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) own[r] = ptx::exp2(logit(key(r)) - top);
-    Focus part;
+    SinkTest part;
     KEEL_UNROLLED for (int i = 0; i < kKeys; i += 32) {
       part.add(ptx::exp2(logit(i + lane_index()) - top), peaks[i + lane_index()]);
     }
@@ -205,9 +236,10 @@ class TilePacker {
     float own[2];
     const Spread spread = survey(rows, own, peaks);
     float weight[2] = {};
-    const Focus focus = kDense && !kPrecise && !p_.packs_summaries ? focus_of(logits, peaks, weight) : Focus{};
-    const float headroom = focus.headroom(spread);
-    const bool uneven = !kPrecise && (spread.uneven_values(p_.packs_summaries) || focus.has_sink(spread));
+    const SinkTest sinks = !kPrecise && !p_.packs_summaries ? sink_test(logits, peaks, weight) : SinkTest{};
+    const bool sink = sinks.has_sink(p_, spread);
+    const float headroom = sink ? sinks.headroom(spread) : 1;
+    const bool uneven = !kPrecise && (spread.uneven_values(p_.packs_summaries) || sink);
     if (uneven) header.flags = (header.flags | kValueGains) & ~std::uint32_t{kFractions};
     const float largest_code = kPrecise ? 1 : value_code((header.flags & kFractions) != 0);
     header.value_scale = spread.largest * headroom / largest_code;
@@ -250,8 +282,9 @@ class TilePacker {
     const int which = quad_lane();
     std::byte* terms = tile_ + kFormat.terms_offset() + which * kKeys * 2;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      const float term =
-          which == kScaleTerm ? key_scale[r] : (which == kBiasTerm ? bias_[r] - header.bias : gain[r] * kept_[r] - 1);
+      const float term = which == kScaleTerm
+                             ? key_scale[r]
+                             : (which == kBiasTerm ? bias_term(bias_[r] - header.bias) : gain[r] * kept_[r] - 1);
       if (which == kExcessGainTerm && (header.flags & kFractions) != 0) {
         terms[fraction_offset(key(r), kKeys)] = static_cast<std::byte>(static_cast<int>(kUnitFraction * kept_[r]));
       } else if (which < kKeyTerms) {
@@ -261,14 +294,15 @@ class TilePacker {
   }
 
   const Params& p_;
-  Slot slot_;
+  Head head_;
   std::int64_t first_key_;
   const float* statistics_;
   std::byte* tile_;
   Order order_;
   bool centred_ = false;  // The queries are, so their mean's logits go into the biases.
   float bias_[2];
+  bool apart_[2];           // See `Spread::bias_apart`.
   float kept_[2] = {1, 1};  // The fraction of a key's weight that is folded into its value.
 };
 
-}  // namespace keel::quantise
+}  // namespace keel::pack

@@ -24,57 +24,58 @@ class Block {
 
     if constexpr (kVariant.sparse) start_early(p, ring);
     // Loading Q takes nearly every register, so whatever the loop needs is worked out afterwards.
-    const Queries<kDim> queries =
-        load_queries<kDim, !kVariant.sparse>(p, work_of<kVariant>(p, p.first_block + blockIdx.x));
+    const Queries<kDim> queries = load_queries<kDim>(p, work_of<kVariant>(p, p.first_block + blockIdx.x));
     const Work work = work_of<kVariant>(p, p.first_block + ptx::block_index_again());
     Rows rows(p, work);
-    Walk<kVariant> walk(p, work);
-    // The widest rows leave the ring one register to find the slot's tiles by, and a pointer takes two.
-    constexpr bool kByIndex = kDim == 256 && !kSingleStage<kVariant>;
-    const std::byte* tiles = Format(kVariant.format).tile(p, kByIndex ? 0 : work.slot, 0);
-    const int first_tile = kByIndex ? static_cast<int>(work.slot) * p.slot_tiles : 0;
+    TileIterator<kVariant> iterator(p, work);
+    // The widest rows and the smallest blocks leave one register to find the head's tiles by, and a pointer takes two.
+    constexpr bool kByIndex = (kDim == 256 || kVariant.listed()) && !kSingleStage<kVariant>;
+    const std::byte* tiles = Format(kVariant.format).tile(p, kByIndex ? 0 : work.local_head, 0);
+    const int first_tile = kByIndex ? uniform(static_cast<int>(work.local_head) * p.head_tiles) : 0;
     const int warp = uniform_warp_index();
-    Turn<kVariant.stages> turn;
-    Visit visit = walk.next();
-    if (!kVariant.sparse && visit && ring.fills(warp, 0)) ring.fill(turn, tiles, first_tile + visit.tile);
+    PipelineState<kVariant.stages> state;
+    Visit visit = iterator.next();
+    if (!kVariant.sparse && visit && ring.fills(warp, 0)) ring.fill(state, tiles, first_tile + visit.tile);
     const Products<kVariant.format> products;
 
     bool arrived = false;
     const auto step = [&](auto kind) {
-      const Visit next = walk.next();
+      const Visit next = iterator.next();
       Scores<kKeys> scores;
-      const auto multiply_keys = [&] { products.multiply_keys(scores, queries, ring.address(turn)); };
+      const auto multiply_keys = [&] { products.multiply_keys(scores, queries, ring.address(state)); };
       if constexpr (kSingleStage<kVariant>) {
         ring.advance(tiles, visit.tile, next.tile, multiply_keys);
       } else {
         const auto fill_next = [&] {
-          if (ring.fills(warp, visit.tile) && next) ring.fill(turn.next(), tiles, first_tile + next.tile);
+          if (ring.fills(warp, visit.tile) && next) ring.fill(state.next(), tiles, first_tile + next.tile);
         };
         // Sparse blocks do not read the same tiles in step, so theirs are less often in cache and are asked for sooner.
         // The condition always holds. With no branch between the products and the softmax, ptxas makes the loop 5%
         // slower.
         const bool sooner = kVariant.sparse && !p.beside_attention;
         if (sooner) fill_next();
-        if (!arrived) ring.acquire(turn);
+        if (!arrived) ring.acquire(state);
         multiply_keys();
         if (!sooner) fill_next();
       }
-      const Tile tile(kVariant.format, ring.pointer(turn), queries.scale);
+      const Tile tile(kVariant.format, ring.pointer(state), queries.scale);
       rows.attend(kind, scores, tile, p, visit, [&](const auto& weights, const Rescale& rescale) {
-        products.multiply_values(weights.codes, ring.address(turn), p,
+        products.multiply_values(weights.codes, ring.address(state), p,
                                  [&](int band, const auto& product) { rows.softmax.add(band, product, rescale); });
-        arrived = ring.arrived(turn.next());
+        arrived = ring.arrived(state.next());
       });
-      ring.release(turn);
-      turn = turn.next();
+      ring.release(state);
+      state = state.next();
       visit = next;
     };
-    while (visit && (!kVariant.sparse || visit.tile < p.tiles)) step(OfKeys{});
     if constexpr (kVariant.sparse) {
-      while (visit) step(OfSummaries{});
+      while (visit.tile > sparse::term_tile(p)) step(OfSummaries{});
+      if (visit.tile == sparse::term_tile(p)) step(OfTerm{});
+      arrived = false;
     }
+    while (visit) step(OfKeys{});
     const Work again = work_of<kVariant>(p, p.first_block + ptx::block_index_again());
-    rows.softmax.finish(p, again, Format(kVariant.format).statistics(p, again.slot) + kValueScale * kDim);
+    rows.softmax.finish(p, again, Format(kVariant.format).statistics(p, again.local_head) + kValueScale * kDim);
   }
 
  private:
@@ -83,12 +84,13 @@ class Block {
     const Work work = work_of<kVariant>(p, p.first_block + blockIdx.x);
     const Work later = p.sparse.jobs[p.first_block + min(blockIdx.x + p.sparse.wave_blocks, gridDim.x - 1)].work(p);
     const Format format = kVariant.format;
-    if (threadIdx.x < kStatistics * kDim / 8) ptx::prefetch_to_l1(format.statistics(p, work.slot) + threadIdx.x * 8);
+    if (threadIdx.x < kStatistics * kDim / 8)
+      ptx::prefetch_to_l1(format.statistics(p, work.local_head) + threadIdx.x * 8);
     ptx::prefetch_to_l1(p.sparse.visits + work.first_word);
     Queries<kDim>::prefetch(p, work);
     Queries<kDim>::prefetch(p, later);
-    const Visit first = Walk<kVariant>(p, work).next();
-    if (first && ring.fills(uniform_warp_index(), 0)) ring.fill({}, format.tile(p, work.slot, 0), first.tile);
+    const Visit first = TileIterator<kVariant>(p, work).next();
+    if (first && ring.fills(uniform_warp_index(), 0)) ring.fill({}, format.tile(p, work.local_head, 0), first.tile);
   }
 };
 

@@ -10,13 +10,11 @@
 namespace keel::portable {
 
 // One row after the other: both at once take so many registers that the main loop's are spilled.
-template <int kDim, bool kCentred = false>
+template <int kDim>
 KEEL_DEVICE Queries<kDim> load_queries(const Params& p, const Work& work) {
-  static_assert(kKeyRoot == kQueryFactor + 1);
   Queries<kDim> queries;
   queries.prefetch(p, work);
-  const float* statistics = Format{kDim, false}.statistics(p, work.slot);
-  queries.template load<1, kCentred, 2>(p, work, statistics + kQueryCentre * kDim, statistics + kQueryFactor * kDim);
+  queries.template load<1>(p, work, Format{kDim, false}.statistics(p, work.local_head) + kQueryCentre * kDim);
   return queries;
 }
 

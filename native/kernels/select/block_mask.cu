@@ -15,7 +15,7 @@ KEEL_DEVICE Seen scan_words(const Params& p, const MaskPatch& patch, const std::
   Seen seen;
   const int runs = patch.keys / 16;
 #pragma unroll 6
-  for (int i = static_cast<int>(threadIdx.x); i < patch.rows * runs; i += kCoverThreads) {
+  for (int i = static_cast<int>(threadIdx.x); i < patch.rows * runs; i += kBlockMaskThreads) {
     const uint4 run = __ldg(reinterpret_cast<const uint4*>(corner + i / runs * p.mask.row_stride) + i % runs);
     seen.shown |= (run.x | run.y | run.z | run.w) != 0;
     seen.read |= (run.x & run.y & run.z & run.w) != 0x01010101U;
@@ -30,7 +30,8 @@ KEEL_DEVICE Seen scan_entries(const Params& p, const MaskPatch& patch, const std
   if (key >= patch.keys) return seen;
   with_mask_reader(p.mask.dtype, [&](auto read) {
 #pragma unroll 8
-    for (int row = static_cast<int>(threadIdx.x) / p.tile_keys; row < patch.rows; row += kCoverThreads / p.tile_keys) {
+    for (int row = static_cast<int>(threadIdx.x) / p.tile_keys; row < patch.rows;
+         row += kBlockMaskThreads / p.tile_keys) {
       const float bias = read(corner + row * p.mask.row_stride + key * p.mask.column_stride);
       seen.shown |= bias != -kInfinity;
       seen.read |= read_by_attention(p, bias);
@@ -41,7 +42,7 @@ KEEL_DEVICE Seen scan_entries(const Params& p, const MaskPatch& patch, const std
 
 }  // namespace
 
-extern "C" __global__ __launch_bounds__(kCoverThreads) void keel_cover(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(kBlockMaskThreads) void keel_block_mask(const __grid_constant__ Params p) {
   const MaskPatch patch(p, blockIdx.x);
   const std::byte* corner =
       p.mask.row(patch.batch, patch.head, patch.first_row) + patch.first_key * p.mask.column_stride;
@@ -50,7 +51,7 @@ extern "C" __global__ __launch_bounds__(kCoverThreads) void keel_cover(const __g
   const Seen seen = words ? scan_words(p, patch, corner) : scan_entries(p, patch, corner);
   const bool shown = __syncthreads_or(seen.shown) != 0;
   const bool read = __syncthreads_or(seen.read) != 0;
-  if (threadIdx.x == 0) p.covers[blockIdx.x] = cover_of(shown, read);
+  if (threadIdx.x == 0) p.block_mask[blockIdx.x] = block_mask_entry(shown, read);
 }
 
 }  // namespace keel

@@ -17,19 +17,19 @@ class SingleStage {
   static constexpr int kHeldFrom = kVariant.format.header_offset() > 32768 ? 32768 : kKeyBytes;
   static constexpr int kRoundBytes = kVariant.threads() * 16;
   static_assert(kTileBytes <= kTuringSharedBytes);
-  using Ignored = Turn<kVariant.stages>;
+  using Ignored = PipelineState<kVariant.stages>;
 
  public:
   KEEL_DEVICE explicit SingleStage(std::byte* shared) : memory_(shared) {}
 
-  [[nodiscard]] KEEL_DEVICE const std::byte* pointer(Ignored /*turn*/) const { return memory_; }
-  [[nodiscard]] KEEL_DEVICE std::uint32_t address(Ignored /*turn*/) const { return ptx::shared_address(memory_); }
-  [[nodiscard]] KEEL_DEVICE static bool fills(int /*warp*/, int /*index*/) { return true; }
-  [[nodiscard]] KEEL_DEVICE static bool arrived(Ignored /*turn*/) { return true; }
-  KEEL_DEVICE static void release(Ignored /*turn*/) {}
+  KEEL_DEVICE const std::byte* pointer(Ignored /*state*/) const { return memory_; }
+  KEEL_DEVICE std::uint32_t address(Ignored /*state*/) const { return ptx::shared_address(memory_); }
+  KEEL_DEVICE static bool fills(int /*warp*/, int /*index*/) { return true; }
+  KEEL_DEVICE static bool arrived(Ignored /*state*/) { return true; }
+  KEEL_DEVICE static void release(Ignored /*state*/) {}
 
   // For the first tile only.
-  KEEL_DEVICE void fill(Ignored /*turn*/, const std::byte* tiles, int index) const {
+  KEEL_DEVICE void fill(Ignored /*state*/, const std::byte* tiles, int index) const {
     Part<0, kKeyBytes>(tiles, index).store(memory_);
     __syncthreads();
   }
@@ -65,7 +65,7 @@ class SingleStage {
         if (has(i)) *reinterpret_cast<uint4*>(memory + first + i * kRoundBytes) = runs[i];
       }
     }
-    [[nodiscard]] KEEL_DEVICE bool has(int round) const {
+    KEEL_DEVICE bool has(int round) const {
       return kFirst + (round + 1) * kRoundBytes <= kEnd || first < kEnd - round * kRoundBytes;
     }
   };

@@ -1,9 +1,10 @@
-// The twins of kernels/sparse/axis.cuh, halve.cuh and unit.cuh.
+// The twins of kernels/select/group/axis.cuh, halve.cuh and unit.cuh.
 #include <algorithm>
 #include <bit>
+#include <numeric>
 #include <vector>
 
-#include "kernels/sparse/grouping.h"
+#include "kernels/select/group/grouping.h"
 #include "reference/reference.h"
 #include "reference/rows.h"
 
@@ -83,7 +84,7 @@ void split(const Params& p, const RowList& list, const Node& node) {
 void measure_run(const Params& p, const RowList& list, int run) {
   const int first = std::min(run * kRunKeys, list.rows);
   const std::span<const std::uint32_t> rows(list.order(p) + first, std::min(kRunKeys, list.rows - first));
-  const float* logits = p.sparse.mean_query_logits + list.slot * p.shape.keys;
+  const float* logits = p.sparse.mean_query_logits + list.local_head * p.shape.keys;
   float top = kLowestLogit;
   for (const std::uint32_t row : rows) top = std::fmax(top, logits[row]);
   Vector sum{};
@@ -96,27 +97,61 @@ void measure_run(const Params& p, const RowList& list, int run) {
     squares += weight * dot(features, features);
     total += weight;
   }
-  p.sparse.variances[list.slot * runs_of(p) + run] =
-      Projection(p, list.slot).logit_variance((squares - dot(sum, sum) / total) / total);
+  p.sparse.variances[list.local_head * runs_of(p) + run] =
+      Projection(p, list.local_head).logit_variance((squares - dot(sum, sum) / total) / total);
 }
 
-void measure_block(const Params& p, const RowList& list, int block) {
-  float* oddities = oddities_of(p, list, block);
-  const int start = block * p.block_rows;
-  const auto features = [&](int position) {
-    return vector_of(p.sparse.features[list.offset + list.order(p)[position]]);
-  };
-  oddities[p.block_rows] = 0;
-  for (int first = start; first < std::min(start + p.block_rows, list.rows); first += list.leaf) {
-    const int end = std::min(first + list.leaf, list.rows);
-    Vector sum{};
-    for (int i = first; i < end; ++i) std::ranges::transform(sum, features(i), sum.begin(), std::plus{});
-    for (int i = first; i < end; ++i) {
-      Vector distance = features(i);
-      for (int j = 0; j < kFeatures; ++j) distance[j] -= sum[j] / static_cast<float>(end - first);
-      oddities[i - start] = start < list.fixed ? 0 : oddity_of(dot(distance, distance));
-      oddities[p.block_rows] += oddities[i - start];
-    }
+float square_distance(const Features& row, Vector from) {
+  std::ranges::transform(from, row.codes, from.begin(), std::minus{});
+  return dot(from, from);
+}
+
+// A leaf's mean as ranking sees it: keys are weighted as in their summary, and queries sampled.
+Vector leaf_mean(const Params& p, const RowList& list, const Features* by_row, int leaf) {
+  std::vector<std::pair<std::uint32_t, float>> members;  // Rows, and the logs of their weights.
+  for (int i = 0; list.side == kQuerySide && i < kAveragedRows; ++i)
+    members.emplace_back(list.order(p)[averaged_position(list, leaf, i)], 0);
+  for (int i = leaf * kRunKeys; list.side == kKeySide && i < std::min((leaf + 1) * kRunKeys, list.rows); ++i)
+    members.emplace_back(list.order(p)[i],
+                         p.sparse.mean_query_logits[list.local_head * p.shape.keys + list.order(p)[i]]);
+  float top = kLowestLogit, total = 0;
+  for (const auto& [row, logit] : members) top = std::fmax(top, logit);
+  Vector mean{};
+  for (const auto& [row, logit] : members) {
+    const float weight = rounded(kLargestCode * std::exp2(logit - top));
+    for (int j = 0; j < kFeatures; ++j) mean[j] += weight * static_cast<float>(by_row[row].codes[j]);
+    total += weight;
+  }
+  for (float& x : mean) x = total > 0 ? rounded(x / total) : 0;
+  return mean;
+}
+
+// Of a unit's rows from their leaves' means.
+std::vector<float> square_distances(const Params& p, const RowList& list, const Features* by_row, int unit) {
+  std::vector<float> squares;
+  Vector mean{};
+  for (int i = unit * list.unit(); i < std::min((unit + 1) * list.unit(), list.rows); ++i) {
+    if (i % list.leaf == 0) mean = leaf_mean(p, list, by_row, i / list.leaf);
+    squares.push_back(square_distance(by_row[list.order(p)[i]], mean));
+  }
+  return squares;
+}
+
+void measure_unit(const Params& p, const RowList& list, int unit) {
+  const int first = unit * list.unit();
+  const std::span<const std::uint32_t> rows(list.order(p) + first, std::min(list.unit(), list.rows - first));
+  if (list.side == kQuerySide) {
+    float* scores = outlier_scores_of(p, list, unit);
+    std::ranges::transform(square_distances(p, list, p.sparse.features + list.offset, unit), scores,
+                           [&](float square) { return first < list.fixed ? 0 : outlier_score(square); });
+    scores[p.block_rows] = std::accumulate(scores, scores + rows.size(), 0.F);
+  }
+  const Features* sketches = p.sparse.sketches + list.offset;
+  std::vector<float> squares = square_distances(p, list, sketches, unit);
+  for (std::uint32_t& witness : std::span(list.witnesses(p, unit), kLeaves)) {
+    witness = rows[std::ranges::max_element(squares) - squares.begin()];
+    for (std::size_t i = 0; i < rows.size(); ++i)
+      squares[i] = std::min(squares[i], square_distance(sketches[rows[i]], vector_of(sketches[witness])));
   }
 }
 
@@ -133,10 +168,10 @@ void halve_units(const Params& p) {
   for (std::uint32_t index = 0; index < RowList::count(p); ++index) {
     const RowList list(p, index);
     for (int unit = 0; unit < ceil_div(list.rows, list.unit()); ++unit) {
-      for (std::uint32_t node = 1; node < 1U << list.unit_shift; ++node) {
+      for (std::uint32_t node = 1; node < kLeaves; ++node) {
         split(p, list, list.node_in_unit(unit, static_cast<int>(std::bit_width(node)) - 1, node));
       }
-      if (list.side == kQuerySide) measure_block(p, list, unit);
+      measure_unit(p, list, unit);
     }
     for (int run = 0; run < runs_of(p) && list.side == kKeySide; ++run) measure_run(p, list, run);
   }

@@ -1,8 +1,8 @@
-// The twins of kernels/sparse/rank.cuh, pilot.cuh and budget.cuh.
+// The twins of kernels/select/route/rank.cuh, pilot.cuh and budget.cuh.
 #include <algorithm>
 #include <numeric>
 
-#include "kernels/sparse/scheme.h"
+#include "kernels/select/route/routing.h"
 #include "reference/products.h"
 #include "reference/reference.h"
 
@@ -11,34 +11,44 @@ namespace {
 
 using namespace sparse;
 
-// Adds to `squares` the square of the error that each tile's summaries would make for a mean query.
-void add_errors(const QuantisedQuery& mean, const std::vector<Tile>& summaries, const float* risks,
-                std::vector<float>& squares) {
+// Adds to `squares` the square of the error that each tile's summaries would make for a ranking row. `tiles` are the
+// summaries, and then the witnesses.
+void add_errors(const Params& p, const QuantisedQuery& query, int row, const std::vector<Tile>& tiles,
+                const float* risks, std::vector<float>& squares) {
+  const auto log_mass = [&](std::size_t first_tile, int run) {
+    const Tile& tile = tiles[first_tile + run / kTileKeys];
+    return query.logit(tile, run % kTileKeys) + tile.header.bias +
+           std::log2(1 + tile.term(kExcessGainTerm, run % kTileKeys));
+  };
   std::vector<float> masses(squares.size() * kRunsPerTile);
   float top = kLowestLogit;
-  for (int run = 0; run < std::ssize(masses); ++run) {
-    const Tile& tile = summaries[run / kTileKeys];
-    masses[run] = mean.logit(tile, run % kTileKeys) + tile.header.bias +
-                  std::log2(1 + tile.term(kExcessGainTerm, run % kTileKeys));
-    top = std::fmax(top, masses[run]);
-  }
+  for (int run = 0; run < std::ssize(masses); ++run) top = std::fmax(top, masses[run] = log_mass(0, run));
   for (float& mass : masses) mass = std::exp2(mass - top);
   const float total = std::accumulate(masses.begin(), masses.end(), 0.F);
-  for (std::ptrdiff_t tile = 0; tile < std::ssize(squares); ++tile) {
-    const float* own = risks + tile * kRunsPerTile;
-    const float error = std::inner_product(own, own + kRunsPerTile, masses.begin() + tile * kRunsPerTile, 0.F) / total;
-    squares[tile] += error * error;
+  for (int tile = 0; tile < std::ssize(squares); ++tile) {
+    float mass = 0, risked = 0, witnessed = 0;
+    for (int run = tile * kRunsPerTile; run < (tile + 1) * kRunsPerTile; ++run) {
+      mass += masses[run];
+      risked += masses[run] * risks[run];
+      witnessed += std::exp2(log_mass(tiles.size() / 2, run) - top);
+    }
+    squares[tile] += squared_error(p, row, mass / total, risked / total, witnessed / total);
   }
 }
 
-Probe probe_of(const Params& p, const Tile& tile, const Weighed& weighed, const Row& signs) {
+Probe sketch_of(const Params& p, const Row& products, const Row& signs, float factor) {
   std::array<float, kSketchSize> sums{};
-  for (int c = 0; c < p.padded_dim; ++c) sums.at(sketch_index(c)) += weighed.products[c] * signs[c];
-  Probe probe{weighed.top + std::log2(weighed.mass), {}};
-  const float factor = weighed.mass > 0 ? tile.header.value_scale / weighed.mass : 0;
+  for (int c = 0; c < p.padded_dim; ++c) sums.at(sketch_index(c)) += products[c] * signs[c];
+  Probe probe{};
   for (std::ptrdiff_t i = 0; i < kSketchSize; ++i) {
     store(reinterpret_cast<std::byte*>(probe.sketch) + 2 * i, DType::kBFloat16, sums.at(i) * factor);
   }
+  return probe;
+}
+
+Probe probe_of(const Params& p, const Tile& tile, const Weighed& weighed, const Row& signs) {
+  Probe probe = sketch_of(p, weighed.products, signs, weighed.mass > 0 ? tile.header.value_scale / weighed.mass : 0);
+  probe.weigh(weighed.top + std::log2(weighed.mass), weighed.mass);
   return probe;
 }
 
@@ -59,23 +69,28 @@ void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
     top = std::fmax(top, std::fmax(in_full[tile].log_mass, summarised[tile].log_mass));
   Sums full{};
   for (int tile = 0; tile < p.tiles; ++tile) add(full, in_full[tile], top, 1);
-  std::array<Sums, kLevels> changes{};  // What summarising each level brings.
+  std::array<Sums, kLevels> changes{}, summaries{};  // What summarising each level brings, and its summaries.
   for (int tile = 0; tile < p.tiles; ++tile) {
     if (levels[tile] == kHiddenLevel) continue;
+    add(summaries.at(levels[tile]), summarised[tile], top, 1);
     add(changes.at(levels[tile]), summarised[tile], top, 1);
     add(changes.at(levels[tile]), in_full[tile], top, -1);
     for (int step = 0; step < kLossSteps; ++step) {
-      std::uint8_t drowning = kExactLevel;
+      std::uint8_t underflow = kExactLevel;
       for (int other = tile / 32 * 32; other < std::min(tile / 32 * 32 + 32, p.tiles); ++other) {
-        if (!drowns(step, summarised[other].log_mass, summarised[tile].log_mass)) continue;
-        drowning = std::min(drowning, levels[other]);
+        if (!underflows_beside(step, summarised[other].log_heaviest(), summarised[tile].log_mass)) continue;
+        underflow = std::min(underflow, levels[other]);
       }
-      add(changes.at(std::max(drowning, levels[tile])), summarised[tile], top, -lost_share(step, pilot));
+      add(changes.at(std::max(underflow, levels[tile])), summarised[tile], top, -lost_share(step, pilot));
     }
   }
   Sums change{};
+  float mass = 0;
   for (int cut = 0; cut < kLevels; ++cut) {
-    p.sparse.ladders[index * kLevels + cut] = drawn.weight * rung_of(cut, full, change);
+    float* rung = p.sparse.ladders + index * 2 * kLevels + cut;
+    rung[0] = drawn.weight * rung_of(cut, full, change);
+    rung[kLevels] = drawn.weight * rung_with_term(cut, full, change, mass, summarised[p.tiles]);
+    mass += summaries.at(cut).mass;
     for (int i = 0; i < kSketchSize; ++i) change.sketch[i] += changes.at(cut).sketch[i];
     change.mass += changes.at(cut).mass;
   }
@@ -84,21 +99,22 @@ void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
 }  // namespace
 
 void draw_pilots(const Params& p) {
-  for (std::uint32_t pilot = 0; pilot < heads_of(p) * p.sparse.pilot_rounds; ++pilot) {
+  for (std::uint32_t pilot = 0; pilot < p.group_heads * p.sparse.pilot_rounds; ++pilot) {
     for (int index = 0; index < p.sparse.pilot_size; ++index) draw_pilot(p, pilot, index);
   }
 }
 
 void rank_tiles(const Params& p) {
-  std::vector<Tile> summaries(summary_tiles(p));
-  for (std::uint32_t head = 0; head < heads_of(p); ++head) {
+  std::vector<Tile> tiles(std::size_t{2} * summary_tiles(p));
+  for (std::uint32_t head = 0; head < p.group_heads; ++head) {
     const Work work = Work::of_head(p, head, nullptr);
-    const float* risks = p.sparse.risks + work.slot * runs_of(p);
-    for (int index = 0; index < summary_tiles(p); ++index) summaries[index].unpack(p, work.slot, p.tiles + index);
+    const float* risks = p.sparse.risks + work.local_head * runs_of(p);
+    for (int index = 0; index < std::ssize(tiles); ++index)
+      tiles[index].unpack(p, work.local_head, first_summary_tile(p) + index);
     for (std::uint32_t block = 0; block < p.row_blocks; ++block) {
       std::vector<float> squares(p.tiles);
-      for (int i = 0; i < kMeansPerBlock; ++i)
-        add_errors({p, work, block * kMeansPerBlock + i}, summaries, risks, squares);
+      for (int i = 0; i < kRankingRows; ++i)
+        add_errors(p, {p, work, block * kRankingRows + i}, i, tiles, risks, squares);
       for (int tile = 0; tile < p.tiles; ++tile) {
         const float* own = risks + std::ptrdiff_t{tile} * kRunsPerTile;
         const int level = level_of(p, block, tile, std::accumulate(own, own + kRunsPerTile, 0.F) == 0, squares[tile]);
@@ -111,9 +127,9 @@ void rank_tiles(const Params& p) {
 
 void run_pilot(const Params& p) {
   Tile tile;
-  for (std::uint32_t head = 0; head < heads_of(p); ++head) {
+  for (std::uint32_t head = 0; head < p.group_heads; ++head) {
     const Work work = Work::of_head(p, head, p.sparse.pilot_rows + first_pilot(p, head));
-    const float* statistics = format_of(p).statistics(p, work.slot);
+    const float* statistics = format_of(p).statistics(p, work.local_head);
     std::vector<QuantisedQuery> queries;
     std::vector<Row> signs(p.sparse.pilot_size);
     for (int pilot = 0; pilot < p.sparse.pilot_size; ++pilot) {
@@ -122,10 +138,18 @@ void run_pilot(const Params& p) {
         signs[pilot][c] =
             sketch_sign(p, pilot, c % 32 / 8, c / 32 * 8 + c % 8) * statistics[kValueWeight * p.padded_dim + c];
     }
-    for (int index = 0; index < p.slot_tiles; ++index) {
-      tile.unpack(p, work.slot, index);
+    tile.unpack(p, work.local_head, term_tile(p));
+    for (int pilot = 0; pilot < p.sparse.pilot_size; ++pilot) {
+      Row term{};
+      for (int key = 0; key < p.padded_dim; ++key)
+        term[term_channel(key)] = queries[pilot].logit(tile, key) + tile.header.bias;
+      probes_of(p, head, pilot, true)[p.tiles] = sketch_of(p, term, signs[pilot], 1);
+    }
+    for (int index = 0; index < first_witness_tile(p); ++index) {
+      if (index == term_tile(p)) continue;
+      tile.unpack(p, work.local_head, index);
       const bool summarised = index >= p.tiles;
-      const int first = summarised ? (index - p.tiles) * 32 : index;
+      const int first = summarised ? (index - first_summary_tile(p)) * 32 : index;
       const int keys = summarised ? kRunsPerTile : kTileKeys;
       for (int pilot = 0; pilot < p.sparse.pilot_size; ++pilot) {
         const Logits logits = queries[pilot].logits(tile);
@@ -139,46 +163,53 @@ void run_pilot(const Params& p) {
 }
 
 void climb_ladders(const Params& p) {
-  for (std::uint32_t head = 0; head < heads_of(p); ++head) {
+  for (std::uint32_t head = 0; head < p.group_heads; ++head) {
     for (int pilot = 0; pilot < p.sparse.pilot_size; ++pilot) climb_ladder(p, head, pilot);
   }
 }
 
 void choose_cuts(const Params& p) {
-  for (std::uint32_t head = 0; head < heads_of(p); ++head) {
+  for (std::uint32_t head = 0; head < p.group_heads; ++head) {
     const std::int64_t first = std::int64_t{head} * p.sparse.pilot_size;
-    std::array<Rung, kLevels> rungs{};
-    for (int cut = 0; cut < kLevels; ++cut) {
+    Rung rungs[2][kLevels];
+    for (int i = 0; i < 2 * kLevels; ++i) {
       float sum = 0;
       float squares = 0;
       float jump = 0;
       for (std::int64_t pilot = first; pilot < first + p.sparse.pilot_size; ++pilot) {
-        const float error = p.sparse.ladders[pilot * kLevels + cut];
-        sum += error;
-        squares += error * error;
-        jump = std::fmax(jump, error - p.sparse.ladders[pilot * kLevels + std::max(cut - 1, 0)]);
+        const float* error = p.sparse.ladders + pilot * 2 * kLevels + i;
+        sum += *error;
+        squares += *error * *error;
+        if (i % kLevels > 0) jump = std::fmax(jump, *error - error[-1]);
       }
-      rungs.at(cut) = Rung::of(p, sum, squares, jump);
+      rungs[i / kLevels][i % kLevels] = Rung::of(p, sum, squares, jump);
     }
-    judge_pilot(p, rungs.data(), p.sparse.histograms + std::size_t{head} * kLevels, p.sparse.outcomes[head]);
+    const std::uint32_t* histogram = p.sparse.histograms + std::size_t{head} * kLevels;
+    if (p.sparse.round > 0) {
+      refine_error(p, rungs, p.sparse.outcomes[head]);
+    } else {
+      p.sparse.outcomes[head] =
+          better_of(judge_ladder(p, rungs[0], histogram, 0), judge_ladder(p, rungs[1], histogram, 1));
+    }
   }
 }
 
 void select_tiles(const Params& p) {
-  for (std::uint32_t index = 0; index < heads_of(p) * p.row_blocks; ++index) {
+  for (std::uint32_t index = 0; index < p.group_heads * p.row_blocks; ++index) {
     const std::uint32_t head = index / p.row_blocks, block = index % p.row_blocks;
     std::uint32_t place = 0;
-    for (std::uint32_t other = 0; other < heads_of(p); ++other) place += goes_before(p, other, head) ? 1 : 0;
+    for (std::uint32_t other = 0; other < p.group_heads; ++other) place += goes_before(p, other, head) ? 1 : 0;
     post_job(p, head, place, block);
     Outcome& outcome = p.sparse.outcomes[head];
-    std::uint32_t* visits = p.sparse.visits + std::int64_t{index} * visit_words(p);
-    std::fill_n(visits, visit_words(p), 0);
+    std::uint32_t* visits = p.sparse.visits + std::int64_t{index} * p.visit_words;
+    std::fill_n(visits, p.visit_words, 0);
+    const auto visit = [&](int tile) { visits[tile / 32] |= 1U << (tile % 32); };
     for (int tile = 0; tile < p.tiles; ++tile) {
       const int level = levels_of(p, head, block)[tile];
       if (level == kHiddenLevel) continue;
       const bool kept = keeps(outcome.cut, level, block, tile);
-      const int visited = kept ? tile : p.tiles + tile / 32;
-      visits[visited / 32] |= 1U << (visited % 32);
+      visit(kept ? tile : first_summary_tile(p) + tile / 32);
+      if (!kept && outcome.term != 0) visit(term_tile(p));
       outcome.kept += kept ? 1 : 0;
     }
   }

@@ -9,8 +9,8 @@
 #include <memory>
 #include <mutex>
 
-#include "runtime/driver.h"
-#include "runtime/shared_library.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/cuda/shared_library.h"
 
 // cuda.h renames functions to their current version (cuMemAlloc is cuMemAlloc_v2), so a name is expanded, then quoted.
 #define KEEL_QUOTE(name) #name

@@ -1,5 +1,5 @@
 // The few declarations needed from nvml.h are restated here, since the CUDA compiler packages leave that header out.
-#include "runtime/nvml.h"
+#include "runtime/cuda/nvml.h"
 
 #include <array>
 #include <cstdint>
@@ -7,7 +7,7 @@
 #include <optional>
 #include <stdexcept>
 
-#include "runtime/shared_library.h"
+#include "runtime/cuda/shared_library.h"
 
 namespace keel::nvml {
 namespace {
@@ -34,6 +34,11 @@ struct Memory {
 struct ClockOffset {
   unsigned version;
   int clock, performance_state, mhz, min_mhz, max_mhz;
+};
+
+struct Temperature {
+  unsigned version;
+  int sensor, celsius;
 };
 
 struct FieldValue {
@@ -113,6 +118,18 @@ class Queries {
     return ask("nvmlDeviceGetClockOffsets", &offset) ? Json(offset.mhz) : Json();
   }
 
+  // Old drivers have only the second function, and CUDA 14 only the first.
+  Json temperature() {
+    Temperature die{sizeof(Temperature) | 1U << 24U, kDieSensor, 0};
+    return ask("nvmlDeviceGetTemperatureV", &die) ? Json(die.celsius) : number("nvmlDeviceGetTemperature", kDieSensor);
+  }
+
+  // A laptop gives only the enforced one.
+  Json power_limit() {
+    const Json chosen = watts("nvmlDeviceGetPowerManagementLimit");
+    return chosen.is_null() ? watts("nvmlDeviceGetEnforcedPowerLimit") : chosen;
+  }
+
   // The usual figure is a one-second average, so it is only the second choice.
   Json power() {
     FieldValue instant{};
@@ -156,7 +173,8 @@ Json settings(const std::string& uuid) {
   const bool has_range = card.ask("nvmlDeviceGetPowerManagementLimitConstraints", &lowest, &highest);
   const bool has_model = card.ask("nvmlDeviceGetDriverModel_v2", &model, &pending_model) ||
                          card.ask("nvmlDeviceGetDriverModel", &model, &pending_model);
-  return {{"power_limit_w", card.watts("nvmlDeviceGetPowerManagementLimit")},
+  return {{"smi_index", card.number("nvmlDeviceGetIndex")},
+          {"power_limit_w", card.power_limit()},
           {"power_default_w", card.watts("nvmlDeviceGetPowerManagementDefaultLimit")},
           {"power_min_w", has_range ? Json(lowest / 1000.0) : Json()},
           {"power_max_w", has_range ? Json(highest / 1000.0) : Json()},
@@ -172,11 +190,13 @@ Json settings(const std::string& uuid) {
 Json sample(const std::string& uuid) {
   Queries card(uuid);
   Memory memory{};
+  const bool has_memory = card.ask("nvmlDeviceGetMemoryInfo", &memory);
   Json values = {{"power_w", card.power()},
-                 {"temperature_c", card.number("nvmlDeviceGetTemperature", kDieSensor)},
+                 {"temperature_c", card.temperature()},
                  {"clock_mhz", card.number("nvmlDeviceGetClockInfo", kGraphicsClock)},
                  {"memory_clock_mhz", card.number("nvmlDeviceGetClockInfo", kMemoryClock)},
-                 {"memory_mib", card.ask("nvmlDeviceGetMemoryInfo", &memory) ? Json(memory.used >> 20U) : Json()},
+                 {"memory_mib", has_memory ? Json(memory.used >> 20U) : Json()},
+                 {"memory_free_mib", has_memory ? Json(memory.free >> 20U) : Json()},
                  {"throttle", card.number<std::uint64_t>("nvmlDeviceGetCurrentClocksEventReasons")},
                  {"pcie_generation", card.number("nvmlDeviceGetCurrPcieLinkGeneration")},
                  {"pcie_width", card.number("nvmlDeviceGetCurrPcieLinkWidth")},

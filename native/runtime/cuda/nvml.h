@@ -1,5 +1,5 @@
 // What NVML says of a card, found by UUID. A value that the card does not report is null, never zero.
-// NVML can hang or crash on a lost card, so only the sampler's process calls these, on one thread.
+// NVML can hang or crash on a lost card, so only the monitor process calls these, on one thread.
 #pragma once
 
 #include <nlohmann/json.hpp>
@@ -13,7 +13,8 @@ std::string driver_version();
 // All of the machine's cards, including those hidden from CUDA. 0 without NVML.
 unsigned device_count();
 
-// What changes only when the user changes it: power limits, top clocks, offsets, the link's best and the driver model.
+// What changes only when the user changes it: power limits, top clocks, offsets, the link's best, the driver model, and
+// nvidia-smi's number for the card.
 nlohmann::json settings(const std::string& uuid);
 
 // Power, temperature, clocks, memory, throttling and the link now. "state" is one of:

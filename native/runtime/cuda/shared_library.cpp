@@ -1,4 +1,4 @@
-#include "runtime/shared_library.h"
+#include "runtime/cuda/shared_library.h"
 
 #include <stdexcept>
 #include <string>

@@ -1,11 +1,11 @@
-#include "runtime/catalogue.h"
+#include "runtime/plan/catalogue.h"
 
 #include <spdlog/fmt/fmt.h>
 
 #include <algorithm>
 #include <array>
 
-#include "runtime/images.h"
+#include "runtime/cuda/images.h"
 
 namespace keel {
 namespace {
@@ -42,19 +42,27 @@ std::string driver_name(int version) {
 }
 
 bool same_but_for_sparsity(std::string_view a, std::string_view b) {
-  const auto stem = [](std::string_view name) { return name.substr(0, name.rfind("_sparse")); };
+  const auto stem = [](std::string_view name) {
+    return name.substr(0, std::min(name.rfind("_sparse"), name.rfind("_blocks")));
+  };
   return stem(a) == stem(b);
 }
 
-bool fits(const NamedVariant& kernel, const Needs& needs) {
+bool fits(const NamedVariant& kernel, const Problem& problem, const Options& options) {
   const Format& format = kernel.variant.format;
-  const bool smallest = needs.dim <= format.dim && (format.dim == 64 || needs.dim > format.dim / 2);
+  const bool listed = kernel.variant.listed();
+  const bool smallest =
+      problem.shape.dim <= format.dim && (listed || format.dim == 64 || problem.shape.dim > format.dim / 2);
   const std::string_view family = kernel.variant.family == Family::kHopper ? "hopper" : "portable";
   const bool wanted =
-      needs.forced.empty() || needs.forced == family || same_but_for_sparsity(needs.forced, kernel.name);
-  const bool refused = std::find(needs.refused.begin(), needs.refused.end(), kernel.name) != needs.refused.end();
-  const bool able = kernel.variant.sparse == needs.sparse && (kernel.variant.masked || needs.sparse || !needs.masked);
-  return smallest && wanted && !refused && format.precise == needs.precise && able;
+      options.kernel.empty() || options.kernel == family || same_but_for_sparsity(options.kernel, kernel.name);
+  const bool refused = std::ranges::count(options.refused, kernel.name) > 0;
+  // Kernels that follow a list of tiles read key masks without being `masked`.
+  const bool plain = !problem.causal && problem.mask.batch == 0;
+  const bool able =
+      problem.sparse ? kernel.variant.sparse : !kernel.variant.sparse && (kernel.variant.masked || listed || plain);
+  return smallest && wanted && !refused && format.precise == options.precise && able &&
+         listed == (problem.block_size > 0);
 }
 
 }  // namespace
@@ -77,6 +85,13 @@ std::string card_obstacle(const DeviceInfo& card, int driver_version) {
   return {};
 }
 
+DeviceInfo usable_card(int device) {
+  if (const std::string absence = driver().absence(); !absence.empty()) throw Unsupported(absence);
+  DeviceInfo card = driver().device_info(device);
+  if (const std::string reason = card_obstacle(card, driver().version()); !reason.empty()) throw Unsupported(reason);
+  return card;
+}
+
 int shared_bytes_on(const DeviceInfo& card, int planned) {
   return card.capability == kTuring ? std::min(planned, kTuringSharedBytes) : planned;
 }
@@ -89,21 +104,21 @@ bool runs_on(const NamedVariant& kernel, const DeviceInfo& card) {
   // Cards without machine code of their own run the sm_80 PTX, which has no kernel for TMA.
   if (variant.bulk) return has_machine_code(card) && (card.capability == 90 || card.capability / 10 == 12);
   // With more than 8 warps Turing would spill.
-  return card.capability > kTuring || (card.capability == kTuring && variant.warps == 8);
+  return card.capability > kTuring || (card.capability == kTuring && variant.warps <= 8);
 }
 
-const NamedVariant& choose_kernel(const Needs& needs, const DeviceInfo* card) {
-  if (needs.dim > kLargestDim) throw Unsupported("head sizes over 256 have no INT8 kernel");
+const NamedVariant& choose_kernel(const Problem& problem, const Options& options, const DeviceInfo* card) {
+  if (problem.shape.dim > kLargestDim) throw Unsupported("head sizes over 256 have no INT8 kernel");
   bool any_fits = false;
   const NamedVariant* best = nullptr;
   for (const NamedVariant& kernel : kVariants) {
-    if (!fits(kernel, needs)) continue;
+    if (!fits(kernel, problem, options)) continue;
     any_fits = true;
     if (card != nullptr && !runs_on(kernel, *card)) continue;
-    if (best == nullptr || same_but_for_sparsity(kernel.name, needs.preferred)) best = &kernel;
+    if (best == nullptr || same_but_for_sparsity(kernel.name, options.preferred)) best = &kernel;
   }
   if (best != nullptr) return *best;
-  const std::string which = needs.forced.empty() ? "INT8" : std::string(needs.forced);
+  const std::string which = options.kernel.empty() ? "INT8" : options.kernel;
   if (any_fits) throw Unsupported("this build has no " + which + " kernel that runs on " + card->name);
   throw Unsupported("no " + which + " kernel takes this head size, mask and backend");
 }

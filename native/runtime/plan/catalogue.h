@@ -5,7 +5,8 @@
 #include <string_view>
 
 #include "kernels/variants.h"
-#include "runtime/driver.h"
+#include "runtime/cuda/driver.h"
+#include "runtime/plan/problem.h"
 
 namespace keel {
 
@@ -18,25 +19,17 @@ class Unsupported : public std::runtime_error {
 // Why this driver cannot run any of Keel's kernels on the card, or empty.
 std::string card_obstacle(const DeviceInfo& card, int driver_version);
 
+// Throws Unsupported unless the device can run INT8 kernels.
+DeviceInfo usable_card(int device);
+
 // The dynamic shared memory that a launch gets. Turing's machine code uses less than a plan asks for.
 int shared_bytes_on(const DeviceInfo& card, int planned);
 
 // Whether this build has the kernel, and the card what it needs.
 bool runs_on(const NamedVariant& kernel, const DeviceInfo& card);
 
-struct Needs {
-  std::int64_t dim = 0;
-  bool precise = false;
-  bool masked = false;  // Or causal.
-  // Empty, a family ("portable" or "hopper"), or one kernel's name, which stands for its sparse or dense twin too.
-  std::string_view forced{};
-  std::string_view preferred{};            // The kernel that the user's tuning found fastest.
-  std::span<const std::string> refused{};  // By the safety checks.
-  bool sparse = false;                     // A sparse kernel reads key masks without being `masked`.
-};
-
 // The best kernel for the call. With no card, the one whose arithmetic the CPU reference is to follow.
 // Throws Unsupported if there is none.
-const NamedVariant& choose_kernel(const Needs& needs, const DeviceInfo* card);
+const NamedVariant& choose_kernel(const Problem& problem, const Options& options, const DeviceInfo* card);
 
 }  // namespace keel

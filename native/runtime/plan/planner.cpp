@@ -1,16 +1,18 @@
-#include "runtime/planner.h"
+#include "runtime/plan/planner.h"
 
 #include <algorithm>
 #include <limits>
 
-#include "kernels/sparse/grouping.h"
+#include "kernels/select/group/grouping.h"
 
 namespace keel {
 namespace {
 
 constexpr double kLongestLaunch = 0.25;  // Seconds.
-constexpr std::int64_t kMostStatisticsSlots = 256;
-constexpr std::int64_t kFewestSparseRows = 4096;
+constexpr std::int64_t kMostStatisticsHeads = 256;
+constexpr std::int64_t kDefaultScratchLimit = std::int64_t{128} << 20;
+// Every group of a sparse call ends on blocks of unequal length, so it does better with fewer and larger groups.
+constexpr std::int64_t kDefaultSparseScratchLimit = std::int64_t{224} << 20;
 constexpr std::int64_t kMostGroupBytes = std::int64_t{4} << 30;  // Keeps a group's quantisation short too.
 
 // Costs, in the time that one block takes for one tile.
@@ -30,7 +32,7 @@ double wave_seconds(const Plan& plan, const Machine& machine) {
   const Variant& variant = plan.kernel().variant;
   const double tile = 4.0 * variant.block_rows() * variant.format.keys() * std::max(variant.format.dim, 128);
   // Masked kernels, the precise ones among them, may take twice as long for a tile.
-  return block_cost(plan) * tile * (variant.masked ? 2 : 1) / machine.operations_per_second;
+  return block_cost(plan) * tile * (variant.masked ? 2 : 1) / machine.int8_rate;
 }
 
 // The largest `count` in [1, most] that `fits`, or 1.
@@ -48,26 +50,24 @@ std::int64_t largest(std::int64_t most, Fits fits) {
   return low;
 }
 
-class Search {
- public:
-  Search(const Problem& problem, const NamedVariant& kernel, const Machine& machine)
-      : problem_(problem), kernel_(kernel), machine_(machine), slots_(problem.shape.slots()) {}
+struct Search {
+  const Problem& problem;
+  const NamedVariant& kernel;
+  const Machine& machine;
 
-  [[nodiscard]] Plan plan(const Schedule& schedule) const { return {problem_, kernel_, schedule}; }
+  Plan plan(const Schedule& schedule) const { return {problem, kernel, schedule}; }
 
   // Splits are chosen as if the limit were the default, so that the result's bits never depend on the limit.
-  [[nodiscard]] std::int64_t best_splits() const {
-    if (kernel_.variant.sparse) return 1;
+  std::int64_t best_splits() const {
+    if (kernel.variant.sparse || kernel.variant.listed()) return 1;
     const Plan whole = plan({});
-    const auto fewest = static_cast<std::int64_t>(wave_seconds(whole, machine_) / kLongestLaunch) + 1;
+    const auto fewest = static_cast<std::int64_t>(wave_seconds(whole, machine) / kLongestLaunch) + 1;
     std::int64_t best = std::min(fewest, whole.tiles());
     double lowest = best_group(best, kDefaultScratchLimit).cost;
-    const double partial_bytes =
-        4.0 * problem_.shape.sharing() * static_cast<double>(problem_.shape.queries) * kernel_.variant.format.dim;
+    const double partial_bytes = 4.0 * static_cast<double>(problem.shape.queries) * kernel.variant.format.dim;
     // A mask that differs between queries leaves the splits unequal, so the estimate flatters them.
-    const double worthwhile = problem_.mask.queries > 1 ? 0.75 : 0.98;
-    for (std::int64_t splits = best + 1; splits <= std::min(whole.tiles() / 4, 2 * machine_.multiprocessors);
-         ++splits) {
+    const double worthwhile = problem.mask.queries > 1 ? 0.75 : 0.98;
+    for (std::int64_t splits = best + 1; splits <= std::min(whole.tiles() / 4, 2 * machine.multiprocessors); ++splits) {
       if (partial_bytes * static_cast<double>(splits) > kDefaultScratchLimit) break;
       if (plan({.splits = splits}).scratch_bytes() > kDefaultScratchLimit) break;
       const double cost = best_group(splits, kDefaultScratchLimit).cost;
@@ -80,93 +80,87 @@ class Search {
   }
 
   struct Group {
-    std::int64_t slots = 1;
+    std::int64_t heads = 1;
     double cost = std::numeric_limits<double>::infinity();
   };
 
   // A group's last wave may leave multiprocessors idle, so the largest group that fits is not always the best.
-  [[nodiscard]] Group best_group(std::int64_t splits, std::int64_t limit) const {
+  Group best_group(std::int64_t splits, std::int64_t limit) const {
+    const std::int64_t all_heads = problem.shape.all_heads();
     const Plan one = plan({.splits = splits});
     const std::int64_t bound =
-        std::min({slots_, std::min(limit, kMostGroupBytes) / kernel_.variant.format.tile_bytes() / one.tiles(),
-                  std::numeric_limits<std::int32_t>::max() / (one.blocks_per_slot() * kernel_.variant.block_rows())});
-    const std::int64_t most = largest(bound, [&](std::int64_t slots) {
-      return plan({.splits = splits, .group_slots = slots}).scratch_bytes() <= limit;
+        std::min({all_heads, std::min(limit, kMostGroupBytes) / kernel.variant.format.tile_bytes() / one.tiles(),
+                  std::numeric_limits<std::int32_t>::max() / (one.blocks_per_head() * kernel.variant.block_rows())});
+    const std::int64_t most = largest(bound, [&](std::int64_t heads) {
+      return plan({.splits = splits, .group_heads = heads}).scratch_bytes() <= limit;
     });
-    if (kernel_.variant.sparse) return {ceil_div(slots_, ceil_div(slots_, most))};  // Its blocks make no waves.
-    const auto cost = [&](std::int64_t slots) {
-      const std::int64_t waves = ceil_div(slots * one.blocks_per_slot(), machine_.multiprocessors);
-      return slots == 0 ? 0 : static_cast<double>(waves) * block_cost(one) + kGroupOverhead;
+    if (kernel.variant.sparse || kernel.variant.listed())
+      return {ceil_div(all_heads, ceil_div(all_heads, most))};  // Its blocks make no waves.
+    const auto cost = [&](std::int64_t heads) {
+      const std::int64_t waves = ceil_div(heads * one.blocks_per_head(), machine.multiprocessors);
+      return heads == 0 ? 0 : static_cast<double>(waves) * block_cost(one) + kGroupOverhead;
     };
     Group best;
-    for (std::int64_t slots = most; slots >= 1 && slots > most - machine_.multiprocessors; --slots) {
-      const std::int64_t whole_groups = slots_ / slots;
-      const double total = static_cast<double>(whole_groups) * cost(slots) + cost(slots_ % slots);
-      if (total < best.cost) best = {slots, total};
+    for (std::int64_t heads = most; heads >= 1 && heads > most - machine.multiprocessors; --heads) {
+      const std::int64_t whole_groups = all_heads / heads;
+      const double total = static_cast<double>(whole_groups) * cost(heads) + cost(all_heads % heads);
+      if (total < best.cost) best = {heads, total};
     }
     return best;
   }
-
- private:
-  const Problem& problem_;
-  const NamedVariant& kernel_;
-  const Machine& machine_;
-  std::int64_t slots_;
 };
 
-std::int64_t waves_per_launch(const Plan& plan, const Machine& machine) {
-  return std::max<std::int64_t>(static_cast<std::int64_t>(kLongestLaunch / wave_seconds(plan, machine)), 1);
+void require_sparse(const Problem& problem, const ExactRows& exact, bool precise) {
+  const Shape& shape = problem.shape;
+  if (precise) throw Unsupported("the precise backend has no sparse kernel");
+  if (shape.dim > 128) throw Unsupported("head sizes over 128 have no sparse kernel");
+  if (problem.causal) throw Unsupported("the call is causal");
+  if (problem.mask_form() == MaskForm::kPerScore) throw Unsupported("the mask differs between queries");
+  for (const std::int64_t rows : {shape.queries, shape.keys}) {
+    if (rows > sparse::kMostRows) throw Unsupported("the call has more than 2,097,152 queries or keys");
+    // Exact rows are rounded up to whole blocks and tiles.
+    if (rows - sparse::exact_rows(exact, static_cast<int>(rows)) < 256) throw Unsupported("nearly every row is exact");
+  }
 }
 
 }  // namespace
 
-Machine Machine::of(const DeviceInfo& card) {
-  // INT8 operations in a clock. Datacentre cards have twice a GeForce card's mma.sync rate or more.
-  const bool datacentre = card.capability == 80 || (card.capability >= 90 && card.capability < 110);
-  const double peak = (datacentre ? 4096.0 : 2048.0) * card.clock_khz * 1e3;
-  return {card.multiprocessors, 0.6 * peak};
+Machine Machine::of(const DeviceInfo* card) {
+  if (card == nullptr) return {2, 5e9, 0};
+  // Operations in a clock. Datacentre cards have twice a GeForce card's mma.sync rate or more.
+  const int major = card->capability / 10;
+  const bool datacentre = card->capability == 80 || major == 9 || major == 10;
+  const double int8 = datacentre ? 4096 : 2048, float16 = datacentre ? 2048 << (major - 8) : 512;
+  return {card->multiprocessors, 0.6 * int8 * card->clock_khz * 1e3, float16 * card->clock_khz * 1e3};
 }
 
-Machine Machine::cpu() { return {2, 5e9}; }
-
-Plan make_plan(const Problem& problem, const NamedVariant& kernel, const Machine& machine, std::int64_t scratch_limit) {
-  const Search search(problem, kernel, machine);
-  Schedule schedule{.splits = search.best_splits()};
-  schedule.group_slots = search.best_group(schedule.splits, scratch_limit).slots;
-  schedule.statistics_groups = largest(kMostStatisticsSlots / schedule.group_slots, [&](std::int64_t groups) {
-    return search.plan({schedule.splits, schedule.group_slots, groups}).scratch_bytes() <= scratch_limit;
-  });
-  schedule.step_blocks = waves_per_launch(search.plan(schedule), machine) * machine.multiprocessors;
-  schedule.wave_blocks = machine.multiprocessors;
-  return search.plan(schedule);
-}
-
-Plan make_held_plan(const Problem& problem, const NamedVariant& kernel, const Machine& machine) {
-  Schedule schedule{.group_slots = problem.shape.slots(), .wave_blocks = machine.multiprocessors};
-  schedule.step_blocks = waves_per_launch({problem, kernel, schedule}, machine) * machine.multiprocessors;
-  return {problem, kernel, schedule};
-}
-
-std::string_view sparse_obstacle(const Problem& problem, bool precise) {
-  const Shape& shape = problem.shape;
-  if (precise) return "the precise backend has no sparse kernel";
-  if (shape.dim > 128) return "head sizes over 128 have no sparse kernel";
-  if (problem.causal) return "the call is causal";
-  if (form_of(problem) == MaskForm::kPerScore) return "the mask differs between queries";
-  if (std::min(shape.queries, shape.keys) < kFewestSparseRows) return "the call has fewer than 4,096 queries or keys";
-  if (std::max(shape.queries, shape.keys) > sparse::kMostRows)
-    return "the call has more than 2,097,152 queries or keys";
-  for (const std::int64_t rows : {shape.queries, shape.keys}) {
-    // Exact rows are rounded up to whole blocks and tiles.
-    if (rows - sparse::exact_rows(problem.sparsity, static_cast<int>(rows)) < 256) return "nearly every row is exact";
+Plan make_plan(const Problem& problem, const Options& options, const DeviceInfo* card) {
+  if (problem.sparse) require_sparse(problem, *problem.sparse, options.precise);
+  if (problem.block_size > 0 &&
+      (options.precise || problem.shape.dim > 128 || problem.causal || problem.mask_form() == MaskForm::kPerScore)) {
+    throw Unsupported(
+        "a BlockMask has no kernel with precise, is_causal, a mask that differs between queries, or a head size over "
+        "128");
   }
-  return {};
-}
-
-std::int64_t steps_per_piece(const Plan& plan, const Machine& machine) {
-  const Schedule& schedule = plan.schedule();
-  const std::int64_t step_blocks = std::min(schedule.step_blocks, schedule.group_slots * plan.blocks_per_slot());
-  return std::max<std::int64_t>(waves_per_launch(plan, machine) / ceil_div(step_blocks, machine.multiprocessors), 1);
+  const Machine machine = Machine::of(card);
+  const Search search{problem, choose_kernel(problem, options, card), machine};
+  Schedule schedule{.group_heads = problem.shape.all_heads(), .wave_blocks = machine.multiprocessors};
+  if (problem.part == Part::kWhole) {
+    const std::int64_t limit =
+        options.scratch_limit.value_or(problem.sparse ? kDefaultSparseScratchLimit : kDefaultScratchLimit);
+    schedule.splits = search.best_splits();
+    schedule.group_heads = search.best_group(schedule.splits, limit).heads;
+    schedule.statistics_groups = largest(kMostStatisticsHeads / schedule.group_heads, [&](std::int64_t groups) {
+      return search.plan({schedule.splits, schedule.group_heads, groups}).scratch_bytes() <= limit;
+    });
+  }
+  const Plan draft = search.plan(schedule);
+  const auto waves =
+      std::max<std::int64_t>(static_cast<std::int64_t>(kLongestLaunch / wave_seconds(draft, machine)), 1);
+  schedule.step_blocks = waves * machine.multiprocessors;
+  const std::int64_t group_waves = ceil_div(schedule.group_heads * draft.blocks_per_head(), machine.multiprocessors);
+  schedule.piece_steps = std::max<std::int64_t>(waves / group_waves, 1);
+  return search.plan(schedule);
 }
 
 }  // namespace keel

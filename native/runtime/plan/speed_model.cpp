@@ -1,4 +1,4 @@
-#include "runtime/speed_model.h"
+#include "runtime/plan/speed_model.h"
 
 #include <algorithm>
 #include <limits>
@@ -30,11 +30,10 @@ constexpr std::array<double, 3> kH100RaggedPenalty = {1.14, 1.1, 1.05};
 
 // Cautious: PyTorch runs at the card's 16-bit peak with every multiprocessor busy, Keel at the planner's low estimate,
 // and it quantises at 200 GB/s.
-Weights reasoned(const DeviceInfo& card, const Machine& machine, int dim) {
+Weights reasoned(const Machine& machine, int dim) {
   const double operations_per_key = 4.0 * kPyTorchBlockRows * dim;
-  const double per_clock = card.capability == 80 ? 2048 : (card.capability / 10 == 10 ? 8192 : 512);
-  const double int8 = 1e6 * operations_per_key / machine.operations_per_second;
-  const double pytorch = 1e3 * operations_per_key / (per_clock * card.clock_khz);
+  const double int8 = 1e6 * operations_per_key / machine.int8_rate;
+  const double pytorch = 1e6 * operations_per_key / machine.float16_rate;
   return {{50, 20, 6.0 * dim / 200e3, 15, int8}, {10, 0, 0, pytorch, 0}};
 }
 
@@ -42,26 +41,27 @@ std::size_t size_class(const Plan& plan) { return plan.kernel().variant.format.d
 
 // The call; each group; each key quantised while no attention runs; each wave; each key that a wave attends with 128
 // rows; each partial row merged.
-Terms int8_terms(const Plan& plan, const Shape& shape, const Machine& machine) {
+Terms int8_terms(const Plan& plan, const Machine& machine) {
+  const Shape& shape = plan.params().shape;
   const Variant& variant = plan.kernel().variant;
   const Schedule& schedule = plan.schedule();
   const std::int64_t keys = ceil_div(plan.tiles(), schedule.splits) * variant.format.keys();
   const auto over_groups = [&](auto count) {
-    const std::int64_t whole_groups = shape.slots() / schedule.group_slots;
-    return static_cast<double>(whole_groups * count(schedule.group_slots) +
-                               count(shape.slots() % schedule.group_slots));
+    const std::int64_t whole_groups = shape.all_heads() / schedule.group_heads;
+    return static_cast<double>(whole_groups * count(schedule.group_heads) +
+                               count(shape.all_heads() % schedule.group_heads));
   };
   const double waves = over_groups(
-      [&](std::int64_t slots) { return ceil_div(slots * plan.blocks_per_slot(), machine.multiprocessors); });
-  const double quantised = over_groups([&](std::int64_t slots) {
-    const Plan::Lead lead = plan.lead(slots);
+      [&](std::int64_t heads) { return ceil_div(heads * plan.blocks_per_head(), machine.multiprocessors); });
+  const double quantised = over_groups([&](std::int64_t heads) {
+    const Plan::PartialWave first = plan.partial_wave(heads);
     const std::int64_t hidden =
-        lead.blocks == 0 ? 0 : (machine.multiprocessors - lead.blocks) * keys / kPackToAttendTime;
-    return std::max(slots * shape.keys - hidden, lead.slots * shape.keys);
+        first.blocks == 0 ? 0 : (machine.multiprocessors - first.blocks) * keys / kPackToAttendTime;
+    return std::max(heads * shape.keys - hidden, first.heads * shape.keys);
   });
   const std::int64_t merged = schedule.splits > 1 ? schedule.splits * shape.batch * shape.heads * shape.queries : 0;
   return {
-      1,     static_cast<double>(ceil_div(shape.slots(), schedule.group_slots)),           quantised,
+      1,     static_cast<double>(ceil_div(shape.all_heads(), schedule.group_heads)),       quantised,
       waves, waves * static_cast<double>(keys) * variant.block_rows() / kPyTorchBlockRows, static_cast<double>(merged)};
 }
 
@@ -73,7 +73,7 @@ Terms pytorch_terms(const Shape& shape, const Machine& machine) {
   const auto keys = static_cast<double>(shape.keys);
   const double full_waves =
       static_cast<double>(heads * shape.queries) / static_cast<double>(kPyTorchBlockRows * machine.multiprocessors);
-  return {1, waves, waves * keys, full_waves * keys, static_cast<double>(shape.slots()) * keys};
+  return {1, waves, waves * keys, full_waves * keys, static_cast<double>(shape.batch * shape.kv_heads) * keys};
 }
 
 double dot(const Terms& a, const Terms& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
@@ -102,39 +102,34 @@ Terms fit(const std::vector<Terms>& rows) {
 }  // namespace
 
 SpeedModel::SpeedModel(const DeviceInfo& card, std::string kernel, std::span<const Timing> timings)
-    : card_(card), machine_(Machine::of(card)), kernel_(std::move(kernel)) {
+    : card_(card), machine_(Machine::of(&card)), options_{.preferred = std::move(kernel)} {
   std::array<std::vector<Terms>, 3> int8, pytorch;
   double shortest = std::numeric_limits<double>::infinity();
   for (const Timing& timing : timings) shortest = std::min(shortest, timing.pytorch_microseconds);
   for (const Timing& timing : timings) {
     // The shortest calls wait for the host, and say nothing of the card.
     if (std::min(timing.int8_microseconds, timing.pytorch_microseconds) < 2.5 * shortest) continue;
-    const Plan made = plan({.shape = timing.shape, .mask = {}});
-    int8.at(size_class(made)).push_back(divided(int8_terms(made, timing.shape, machine_), timing.int8_microseconds));
+    const Plan made = make_plan({timing.shape}, options_, &card_);
+    int8.at(size_class(made)).push_back(divided(int8_terms(made, machine_), timing.int8_microseconds));
     pytorch.at(size_class(made)).push_back(divided(pytorch_terms(timing.shape, machine_), timing.pytorch_microseconds));
   }
   for (std::size_t size = 0; size < weights_.size(); ++size) {
     if (int8.at(size).empty()) {
-      weights_.at(size) = card.capability == 90 ? kH100.at(size) : reasoned(card, machine_, 64 << size);
+      weights_.at(size) = card.capability == 90 ? kH100.at(size) : reasoned(machine_, 64 << size);
     } else {
       weights_.at(size) = {fit(int8.at(size)), fit(pytorch.at(size))};
     }
   }
 }
 
-Plan SpeedModel::plan(const Problem& problem) const {
-  const Needs needs{.dim = problem.shape.dim, .masked = problem.causal || problem.mask.batch > 0, .preferred = kernel_};
-  return make_plan(ungrouped(problem), choose_kernel(needs, &card_), machine_);
-}
-
 std::string SpeedModel::objection(const Problem& problem, bool slow_in_pytorch) const {
-  const Plan made = plan(problem);
+  const Plan made = make_plan(problem, options_, &card_);
   const Shape& shape = problem.shape;
   if (std::min(shape.keys, problem.causal ? shape.queries : shape.keys) < kFewestKeys) {
     return "8-bit weights are not accurate enough for fewer than 1,024 keys";
   }
   const Weights& weights = weights_.at(size_class(made));
-  Terms ours = int8_terms(made, ungrouped(problem).shape, machine_);
+  Terms ours = int8_terms(made, machine_);
   Terms theirs = pytorch_terms(shape, machine_);
   if (problem.causal) {
     ours[4] /= 2;

@@ -2,7 +2,7 @@
 // video twice.
 #pragma once
 
-#include "runtime/planner.h"
+#include "runtime/plan/planner.h"
 
 namespace keel {
 
@@ -31,16 +31,14 @@ class SpeedModel {
 
   // Why `auto` should leave the call to PyTorch, or empty. `slow_in_pytorch` is for float32, and calls run in pieces.
   // Throws Unsupported if no kernel takes it.
-  [[nodiscard]] std::string objection(const Problem& problem, bool slow_in_pytorch) const;
+  std::string objection(const Problem& problem, bool slow_in_pytorch) const;
 
-  [[nodiscard]] const std::array<Weights, 3>& weights() const { return weights_; }
+  const std::array<Weights, 3>& weights() const { return weights_; }
 
  private:
-  [[nodiscard]] Plan plan(const Problem& problem) const;
-
   DeviceInfo card_;
   Machine machine_;
-  std::string kernel_;
+  Options options_;
   std::array<Weights, 3> weights_{};  // For 64, 128 and 256.
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/row.cuh"
-#include "kernels/sparse/grouping.h"
+#include "kernels/select/group/grouping.h"
 
 namespace keel::sparse {
 

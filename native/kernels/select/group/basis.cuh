@@ -1,70 +1,57 @@
-// Finds each slot's leading directions: those of its keys in the metric of its queries, and the other way round.
+// Finds each head's leading directions: those of its keys in the metric of its queries, and the other way round.
 #pragma once
 
-#include "kernels/row.cuh"
-#include "kernels/sparse/grouping.h"
+#include "kernels/outer_products.cuh"
+#include "kernels/select/group/grouping.h"
 
 namespace keel::sparse {
 
-// A block of 2 * kDim threads takes one side of a slot, and each warp 16 rows of its covariance.
+// A block of 2 * kDim threads takes one side of a head.
 template <int kDim>
 KEEL_DEVICE void gather_covariance(const Params& p) {
   constexpr int kChunk = kDim / 2;  // A row for each quad.
-  __shared__ __align__(16) float chunk[kChunk][kDim + 8];
-  __shared__ __align__(16) float inverse_sizes[kDim];
+  __shared__ __align__(16) typename OuterProducts<kDim>::Staged chunk[kChunk];
+  __shared__ __align__(16) float inverse_sizes[kDim], kept[kDim];
   const std::uint32_t index = blockIdx.x / kSides;
   const int side = static_cast<int>(blockIdx.x % kSides);
-  const Slot slot(p, index);
+  const Head head(p, index);
   const float* statistics = Format{kDim, false}.statistics(p, index);
-  if (threadIdx.x < kDim) inverse_sizes[threadIdx.x] = inverse_size(p, statistics, side, static_cast<int>(threadIdx.x));
+  if (const int c = static_cast<int>(threadIdx.x); c < kDim) {
+    inverse_sizes[c] = inverse_size(p, statistics, side, c);
+    kept[c] = kept_mean(side) * mean_row(p, statistics, side)[c] * inverse_sizes[c];
+  }
 
   const int own = static_cast<int>(threadIdx.x) / 4;
   const View& view = side == kKeySide ? p.k : p.q;
   const auto locate = [&](int i) -> const std::byte* {
-    if (side == kQuerySide) return sampled_query(p, slot, i, kCovarianceRows);
+    if (side == kQuerySide) return head.sampled_query(p, i, kCovarianceRows);
     const std::int64_t key = sampled_row(i, kCovarianceRows, p.shape.keys);
-    const bool seen = key_bias(p, slot.batch, slot.kv_head, key) > kNegligibleBias;
-    return seen ? view.row(slot.batch, slot.kv_head, key) : nullptr;
+    return key_bias(p, head, key) > kNegligibleBias ? head.row(p, view, key) : nullptr;
   };
   for (int i = own; i < kCovarianceRows; i += kChunk) {
     if (const std::byte* source = locate(i)) Row<kDim>::prefetch(source, view, static_cast<int>(p.shape.dim));
   }
 
-  float4 sums[kDim / 8] = {};
+  OuterProducts<kDim> sums;
   int count = 0;
   for (int first = 0; first < kCovarianceRows; first += kChunk) {
     const std::byte* const source[1] = {locate(first + own)};
     Row<kDim> row[1];
     Row<kDim>::load(row, source, view, static_cast<int>(p.shape.dim));
-    row[0].apply(mean_row(p, statistics, side), [&](float x, float mean) { return x - centring(side) * mean; });
+    row[0].subtract(mean_row(p, statistics, side));
     __syncthreads();
     row[0].multiply(inverse_sizes);
     const bool usable = row[0].peak() <= kLargestSampled && source[0] != nullptr;
-    KEEL_UNROLLED for (float& x : row[0].x) x = usable ? x : 0;
-    row[0].store(reinterpret_cast<std::byte*>(chunk[own]), DType::kFloat32, true, kDim);
+    row[0].apply(kept, [&](float x, float mean) { return usable ? x + mean : 0; });
+    sums.stage(row[0], chunk[own]);
     count += __syncthreads_count(usable) / 4;
-    for (int k = quad_lane(); k < kChunk; k += 8) {
-      const float* low = chunk[k] + quad_index();
-      const float* high = chunk[k + 4] + quad_index();
-      const int i = warp_index() * 16;
-      const float4 a = {low[i], low[i + 8], high[i], high[i + 8]};
-      KEEL_UNROLLED for (int j = 0; j < kDim; j += 8) sums[j / 8] = ptx::mma_tf32(a, low[j], high[j], sums[j / 8]);
-    }
+    sums.add(chunk, chunk, kChunk);
   }
-
-  const int i = warp_index() * 16 + quad_index();
-  const float weight = 1 / static_cast<float>(max(count, 1));
-  const float upper = balance_of(p, statistics, i) * weight, lower = balance_of(p, statistics, i + 8) * weight;
-  KEEL_UNROLLED for (int band = 0; band < kDim / 8; ++band) {
-    const int j = band * 8 + quad_lane() * 2;
-    const float left = balance_of(p, statistics, j), right = balance_of(p, statistics, j + 1);
-    auto* out = reinterpret_cast<float2*>(covariance_of(p, index, side) + i * kDim + j);
-    out[0] = {sums[band].x * upper * left, sums[band].y * upper * right};
-    out[4 * kDim] = {sums[band].z * lower * left, sums[band].w * lower * right};
-  }
+  sums.store(covariance_of(p, index, side), 1 / static_cast<float>(max(count, 1)),
+             [&](int c) { return balance_of(p, statistics, c); });
 }
 
-// Subspace iteration by one block for each slot. A lane has a column, and each warp some of the rows.
+// Subspace iteration by one block for each head. A lane has a column, and each warp some of the rows.
 template <int kDim>
 class Basis {
   static constexpr int kWarps = kGroupThreads / 32;

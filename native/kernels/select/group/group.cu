@@ -1,8 +1,8 @@
 // The kernels that put like rows together.
-#include "kernels/sparse/basis.cuh"
-#include "kernels/sparse/project.cuh"
-#include "kernels/sparse/scheme.h"
-#include "kernels/sparse/unit.cuh"
+#include "kernels/select/group/basis.cuh"
+#include "kernels/select/group/project.cuh"
+#include "kernels/select/group/unit.cuh"
+#include "kernels/select/route/routing.h"
 
 using namespace keel::sparse;
 

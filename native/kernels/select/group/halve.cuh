@@ -1,7 +1,7 @@
 // Orders a list by splitting each node at the median of its axis.
 #pragma once
 
-#include "kernels/sparse/axis.cuh"
+#include "kernels/select/group/axis.cuh"
 
 namespace keel::sparse {
 

@@ -1,8 +1,8 @@
-// Turns every key and query into its features, and starts each list's order.
+// Turns every key and query into its features and its sketch, and starts each list's order.
 #pragma once
 
 #include "kernels/row.cuh"
-#include "kernels/sparse/grouping.h"
+#include "kernels/select/group/grouping.h"
 
 namespace keel::sparse {
 
@@ -11,7 +11,7 @@ template <int kDim>
 KEEL_DEVICE void project(const Params& p) {
   // Each run of 8 channels is shifted, so that a quad's lanes read different banks.
   __shared__ float4 matrix[kDim * kFeatures / 4 + kDim / 4];
-  __shared__ __align__(16) float mean[kDim], mean_query[kDim];
+  __shared__ __align__(16) float mean[kDim], mean_query[kDim], factors[kDim];
   const auto place = [](int channel) { return channel * (kFeatures / 4) + channel / 8 * 2; };
   const RowList list(p, blockIdx.x % RowList::count(p));
   const int first = static_cast<int>(blockIdx.x / RowList::count(p)) * kProjectRows;
@@ -26,29 +26,30 @@ KEEL_DEVICE void project(const Params& p) {
   };
   prefetch(first + warp_index() * 16);
 
-  const float* statistics = Format{kDim, false}.statistics(p, list.slot);
-  const auto* source = reinterpret_cast<const float4*>(Projection(p, list.slot).matrix(list.side));
+  const float* statistics = Format{kDim, false}.statistics(p, list.local_head);
+  const auto* source = reinterpret_cast<const float4*>(Projection(p, list.local_head).matrix(list.side));
   KEEL_UNROLLED for (int base = 0; base < kDim * 8; base += kGroupThreads) {
     const int i = base + static_cast<int>(threadIdx.x);
     matrix[place(i / 8) + i % 8] = source[i];
   }
   if (threadIdx.x < kDim) {
     mean[threadIdx.x] = mean_row(p, statistics, list.side)[threadIdx.x];
+    factors[threadIdx.x] = sketch_factor(p, statistics, list.side, static_cast<int>(threadIdx.x));
     mean_query[threadIdx.x] = mean_row(p, statistics, kQuerySide)[threadIdx.x] * (p.scale * kLog2E);
   }
   for (int row = first + static_cast<int>(threadIdx.x); row < end; row += kGroupThreads) {
-    list.order(p)[first_position(p.sparsity, row, list.rows)] = row;
+    list.order(p)[first_position(p.sparse.exact, row, list.rows)] = row;
   }
   __syncthreads();
 
-  const Slot slot(p, list.slot);
+  const Head head(p, list.local_head);
 #pragma unroll 1
   for (int base = first + warp_index() * 16; base < end; base += kGroupThreads / 2) {
     const std::byte* sources[2];
     float biases[2];
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       const int row = base + quad_index() + 8 * r;
-      biases[r] = list.side == kKeySide ? key_bias(p, slot.batch, slot.kv_head, row) : 0;
+      biases[r] = list.side == kKeySide ? key_bias(p, head, row) : 0;
       sources[r] = row < end && biases[r] != -kInfinity ? start + row * list.view(p).row_stride : nullptr;
     }
     prefetch(base + kGroupThreads / 2);
@@ -59,7 +60,7 @@ KEEL_DEVICE void project(const Params& p) {
       KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
         const int row = base + quad_index() + 8 * r;
         const float logit = rows[r].dot(mean_query) + biases[r];
-        if (row < end && quad_lane() == 0) p.sparse.mean_query_logits[list.slot * p.shape.keys + row] = logit;
+        if (row < end && quad_lane() == 0) p.sparse.mean_query_logits[list.local_head * p.shape.keys + row] = logit;
       }
     }
 
@@ -74,14 +75,21 @@ KEEL_DEVICE void project(const Params& p) {
       sums[2] = ptx::mma_tf32(a, even.z, odd.z, sums[2]);
       sums[3] = ptx::mma_tf32(a, even.w, odd.w, sums[3]);
     }
+    KEEL_UNROLLED for (Row<kDim>& row : rows) {
+      row.multiply(factors);
+      KEEL_UNROLLED for (int i = 8; i < row.kSize; ++i) row.x[i % 8] += row.x[i];
+    }
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       const auto codes = [&](const float4& a, const float4& b) {
         return r == 0 ? ptx::pack_bytes<true>(a.x, a.y, b.x, b.y) : ptx::pack_bytes<true>(a.z, a.w, b.z, b.w);
       };
       const int row = base + quad_index() + 8 * r;
       if (row >= end) continue;
-      reinterpret_cast<uint2*>(p.sparse.features + list.offset + row)[quad_lane()] =
-          sources[r] ? uint2{codes(sums[0], sums[1]), codes(sums[2], sums[3])} : uint2{};
+      const auto put = [&](Features* by_row, uint2 words) {
+        reinterpret_cast<uint2*>(by_row + list.offset + row)[quad_lane()] = sources[r] ? words : uint2{};
+      };
+      put(p.sparse.features, {codes(sums[0], sums[1]), codes(sums[2], sums[3])});
+      put(p.sparse.sketches, {rows[r].codes(0, 1), rows[r].codes(1, 1)});
     }
   }
 }

@@ -2,18 +2,18 @@
 #pragma once
 
 #include "kernels/row.cuh"
-#include "kernels/sparse/scheme.h"
+#include "kernels/select/route/routing.h"
 
 namespace keel::sparse {
 
-// A block of kLevels threads finds one pilot row's error at every cut.
+// A block of kLevels threads finds one pilot row's error at every cut, without the first-order term and with it.
 class Ladder {
   static constexpr int kWarps = kLevels / 32;
   static constexpr int kTerms = kSketchSize + 1;  // The mass is the last.
 
  public:
   KEEL_DEVICE static void climb(const Params& p) {
-    __shared__ int changes[kTerms][kLevels];
+    __shared__ int changes[kTerms + 1][kLevels];  // And then the mass of the summaries.
     const std::uint32_t head = blockIdx.x / p.sparse.pilot_size;
     const int pilot = static_cast<int>(blockIdx.x % p.sparse.pilot_size);
     const int own = static_cast<int>(threadIdx.x);
@@ -55,17 +55,18 @@ class Ladder {
       const int tile = min(first + lane_index(), p.tiles - 1);
       const Probe exact = in_full[tile], summary = summarised[tile];
       const int level = levels[tile];
-      int drowning[kLossSteps];
-      find_drowning(summary.log_mass - top[0], level, drowning);
+      int underflow[kLossSteps];
+      find_underflow(summary.log_mass - top[0], summary.log_heaviest() - top[0], level, underflow);
       if (first + lane_index() >= p.tiles || level == kHiddenLevel || level == kExactLevel) continue;
       add_change(level, [&](int i) { return term(summary, i) - term(exact, i); });
+      atomicAdd(&changes[kTerms][level + 1], __float2int_rn(term(summary, kSketchSize) * to_fixed[1]));
       KEEL_UNROLLED for (int step = 0; step < kLossSteps; ++step) {
-        if (drowning[step] == kExactLevel) continue;
-        add_change(max(level, drowning[step]), [&](int i) { return -lost_share(step, pilot) * term(summary, i); });
+        if (underflow[step] == kExactLevel) continue;
+        add_change(max(level, underflow[step]), [&](int i) { return -lost_share(step, pilot) * term(summary, i); });
       }
     }
     __syncthreads();
-    for (int i = warp_index(); i < kTerms; i += kWarps) accumulate(changes[i]);
+    for (int i = warp_index(); i <= kTerms; i += kWarps) accumulate(changes[i]);
     __syncthreads();
 
     Sums full, change;
@@ -78,18 +79,22 @@ class Ladder {
     }
     full.mass = sums[kSketchSize];
     change.mass = change_in(kSketchSize);
-    p.sparse.ladders[blockIdx.x * kLevels + own] = drawn.weight * rung_of(own, full, change);
+    float* rung = p.sparse.ladders + blockIdx.x * 2 * kLevels + own;
+    rung[0] = drawn.weight * rung_of(own, full, change);
+    rung[kLevels] = drawn.weight * rung_with_term(own, full, change, change_in(kTerms), summarised[p.tiles]);
   }
 
  private:
-  // The lowest level among the warp's tiles that drown this lane's. A level travels in the last bits of its mass.
-  KEEL_DEVICE static void find_drowning(float log_mass, int level, int (&lowest)[kLossSteps]) {
-    const int both = (__float_as_int(log_mass) & -kLevels) | level;
+  // The lowest level among the warp's tiles beside which this lane's underflows. A level travels in the last bits of
+  // its heaviest summary's mass.
+  KEEL_DEVICE static void find_underflow(float log_mass, float log_heaviest, int level, int (&lowest)[kLossSteps]) {
+    const int both = (__float_as_int(log_heaviest) & -kLevels) | level;
     KEEL_UNROLLED for (int& each : lowest) each = kExactLevel;
     KEEL_UNROLLED for (int lane = 0; lane < 32; ++lane) {
       const int other = __shfl_sync(ptx::kWholeWarp, both, lane);
       KEEL_UNROLLED for (int step = 0; step < kLossSteps; ++step) {
-        if (drowns(step, __int_as_float(other), log_mass)) lowest[step] = min(lowest[step], other & (kLevels - 1));
+        if (underflows_beside(step, __int_as_float(other), log_mass))
+          lowest[step] = min(lowest[step], other & (kLevels - 1));
       }
     }
   }
@@ -119,47 +124,56 @@ class Ladder {
   }
 };
 
-// A block takes a head, and each kLevels of its threads a part of the pilot.
+// A block takes a head, and each kRungs of its threads a part of the pilot.
 KEEL_DEVICE void choose_cut(const Params& p) {
-  constexpr int kParts = kCutThreads / kLevels;
-  __shared__ float4 parts[kParts][kLevels];
-  __shared__ Rung rungs[kLevels];
+  constexpr int kRungs = 2 * kLevels, kParts = kCutThreads / kRungs;
+  __shared__ float4 parts[kParts][kRungs];
+  __shared__ Rung rungs[2][kLevels];
   __shared__ std::uint32_t histogram[kLevels];
-  const float* ladders = p.sparse.ladders + std::int64_t{blockIdx.x} * p.sparse.pilot_size * kLevels + threadIdx.x;
+  __shared__ Outcome choices[2];
+  const float* ladders = p.sparse.ladders + std::int64_t{blockIdx.x} * p.sparse.pilot_size * kRungs + threadIdx.x;
   const int below = threadIdx.x % kLevels > 0 ? 1 : 0;
   float4 own = {};  // The sum, that of squares, and the jump.
 #pragma unroll 16
-  for (int i = 0; i < p.sparse.pilot_size * kLevels; i += kCutThreads) {
+  for (int i = 0; i < p.sparse.pilot_size * kRungs; i += kCutThreads) {
     own = {own.x + ladders[i], fmaf(ladders[i], ladders[i], own.y), fmaxf(own.z, ladders[i] - ladders[i - below]), 0};
   }
-  parts[threadIdx.x / kLevels][threadIdx.x % kLevels] = own;
+  parts[threadIdx.x / kRungs][threadIdx.x % kRungs] = own;
   __syncthreads();
-  if (threadIdx.x < kLevels) {
+  if (threadIdx.x < kRungs) {
     for (int part = 1; part < kParts; ++part) {
       const float4 other = parts[part][threadIdx.x];
       own = {own.x + other.x, own.y + other.y, fmaxf(own.z, other.z), 0};
     }
-    rungs[threadIdx.x] = Rung::of(p, own.x, own.y, own.z);
-    histogram[threadIdx.x] = p.sparse.histograms[blockIdx.x * kLevels + threadIdx.x];
+    rungs[threadIdx.x / kLevels][threadIdx.x % kLevels] = Rung::of(p, own.x, own.y, own.z);
   }
+  if (threadIdx.x < kLevels) histogram[threadIdx.x] = p.sparse.histograms[blockIdx.x * kLevels + threadIdx.x];
   __syncthreads();
-  if (threadIdx.x == 0) judge_pilot(p, rungs, histogram, p.sparse.outcomes[blockIdx.x]);
+  if (p.sparse.round > 0) {
+    if (threadIdx.x == 0) refine_error(p, rungs, p.sparse.outcomes[blockIdx.x]);
+    return;
+  }
+  if (const int term = static_cast<int>(threadIdx.x); term < 2)
+    choices[term] = judge_ladder(p, rungs[term], histogram, term);
+  __syncthreads();
+  if (threadIdx.x == 0) p.sparse.outcomes[blockIdx.x] = better_of(choices[0], choices[1]);
 }
 
 // A warp takes a block of queries. A tile of summaries is visited if any of its 32 tiles is summarised.
 KEEL_DEVICE void select_tiles(const Params& p) {
-  static_assert(kMostRows / kTileKeys <= 32 * 32 * 32, "each lane holds the bits of 32 tiles of summaries");
+  static_assert(kMostRows / kTileKeys < 31 * 32 * 32, "each lane holds the bits of 32 tiles of summaries");
   const std::uint32_t block = blockIdx.x * (kSelectThreads / 32) + warp_index();
-  if (block >= heads_of(p) * p.row_blocks) return;
+  if (block >= p.group_heads * p.row_blocks) return;
   const std::uint32_t head = block / p.row_blocks, row_block = block % p.row_blocks;
   std::uint32_t place = 0;
-  for (std::uint32_t other = lane_index(); other < heads_of(p); other += 32)
+  for (std::uint32_t other = lane_index(); other < p.group_heads; other += 32)
     place += goes_before(p, other, head) ? 1 : 0;
   place = reduce_add(place);
   if (lane_index() == 0) post_job(p, head, place, row_block);
   const float cut = p.sparse.outcomes[head].cut;
+  const std::uint32_t term = p.sparse.outcomes[head].term;
   const std::uint8_t* levels = levels_of(p, head, row_block);
-  std::uint32_t* visits = p.sparse.visits + std::int64_t{block} * visit_words(p);
+  std::uint32_t* visits = p.sparse.visits + std::int64_t{block} * p.visit_words;
 
   std::uint32_t summaries = 0, word = 0;
   int kept = 0;
@@ -169,18 +183,19 @@ KEEL_DEVICE void select_tiles(const Params& p) {
     const int level = tile < p.tiles ? __ldg(levels + tile) : kHiddenLevel;
     word = __ballot_sync(ptx::kWholeWarp, keeps(cut, level, row_block, tile));
     const bool needed = __ballot_sync(ptx::kWholeWarp, level != kHiddenLevel) != word;
-    if (needed && lane_index() == index / 32) summaries |= 1U << (index % 32);
+    if (needed && lane_index() == (index + 1) / 32) summaries |= 1U << ((index + 1) % 32);
+    if (needed && lane_index() == 0) summaries |= term;
     if (lane_index() == 0 && index < p.tiles / 32) visits[index] = word;
     kept += __popc(word);
   }
   if (lane_index() == 0) atomicAdd(&p.sparse.outcomes[head].kept, kept);
 
-  // Their bits follow the last tile's, wherever in a word that is.
+  // The term's bit and theirs follow the last tile's, wherever in a word that is.
   const std::uint32_t shift = p.tiles % 32;
   const std::uint32_t before = __shfl_up_sync(ptx::kWholeWarp, summaries, 1);
   const std::uint32_t low = shift == 0 ? 0 : (lane_index() == 0 ? word : before >> (32 - shift));
   const int index = p.tiles / 32 + lane_index();
-  if (index < visit_words(p)) visits[index] = low | summaries << shift;
+  if (index < p.visit_words) visits[index] = low | summaries << shift;
 }
 
 }  // namespace keel::sparse

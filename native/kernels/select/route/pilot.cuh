@@ -2,11 +2,11 @@
 #pragma once
 
 #include "kernels/attend/weights.cuh"
-#include "kernels/sparse/sweep.cuh"
+#include "kernels/select/route/sweep.cuh"
 
 namespace keel::sparse {
 
-// A block takes kRoutingRows of a head's pilot, against kPilotTiles tiles of keys or one tile of summaries.
+// A block takes kRoutingRows of a head's pilot, against kPilotTiles tiles of keys, the term or one tile of summaries.
 template <int kDim>
 class Piloting {
   // Products are read as subnormal floats, as in Softmax. kLift * kDrop is 2^149.
@@ -17,17 +17,19 @@ class Piloting {
   KEEL_DEVICE static void run(const Params& p) {
     const std::uint32_t parts = p.sparse.pilot_size / kRoutingRows;
     // The blocks of summaries come last, since they are the shortest.
-    const std::uint32_t head = blockIdx.x / parts % heads_of(p);
-    const int job = static_cast<int>(blockIdx.x / parts / heads_of(p));
-    const int summary = job - ceil_div(p.tiles, kPilotTiles);
+    const std::uint32_t head = blockIdx.x / parts % p.group_heads;
+    const int job = static_cast<int>(blockIdx.x / parts / p.group_heads);
+    const int added = p.tiles + job - ceil_div(p.tiles, kPilotTiles);  // The tile, if it is past those of keys.
     Work work = Work::of_head(p, head, p.sparse.pilot_rows + first_pilot(p, head));
     work.first_row = std::int64_t{blockIdx.x % parts} * kRoutingRows;
-    Sweep<kDim> sweep(p, work, summary >= 0 ? p.tiles + summary : job * kPilotTiles);
-    Piloting pilot(p, work, head, summary >= 0);
+    Sweep<kDim> sweep(p, work, added >= p.tiles ? added : job * kPilotTiles);
+    Piloting pilot(p, work, head, added >= p.tiles);
 
-    if (summary >= 0) {
-      sweep.step(p.tiles + summary, -1, [&](Scores<kTileKeys>& scores, const Tile& tile, std::uint32_t address) {
-        pilot.probe_summaries(sweep, scores, tile, address, summary * 32);
+    if (added >= p.tiles) {
+      sweep.step(added, -1, [&](Scores<kTileKeys>& scores, const Tile& tile, std::uint32_t address) {
+        scores.to_logits(tile);
+        if (added == term_tile(p)) return pilot.probe_term(scores, tile);
+        pilot.probe_summaries(sweep, scores, tile, address, (added - first_summary_tile(p)) * 32);
       });
       return;
     }
@@ -50,7 +52,7 @@ class Piloting {
   };
 
   KEEL_DEVICE Piloting(const Params& p, const Work& work, std::uint32_t head, bool summarised) : p_(p) {
-    const float* weights = Format{kDim, false}.statistics(p, work.slot) + kValueWeight * kDim;
+    const float* weights = Format{kDim, false}.statistics(p, work.local_head) + kValueWeight * kDim;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       const int row = static_cast<int>(work.first_row) + warp_index() * 16 + quad_index() + 8 * r;
       if (r == 0) first_probe_ = static_cast<std::uint32_t>(probes_of(p, head, row, summarised) - p.sparse.probes);
@@ -61,6 +63,10 @@ class Piloting {
         offsets_[r][i % 2] += signs_[r].x[i] * (kUnitFraction / kLift);
       }
     }
+  }
+
+  KEEL_DEVICE Probe& probe_of(int r, int index) const {
+    return p_.sparse.probes[first_probe_ + r * 8 * probes_in_row(p_) + index];
   }
 
   template <int kSteps>
@@ -78,9 +84,9 @@ class Piloting {
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       const float factor = rows[r].mass > 0 ? __fdividef(tile.header.value_scale, rows[r].mass) : 0;
       const auto mean = [&](int i) { return (sums[2 * r + i] * kDrop - rows[r].rounded * offsets_[r][i]) * factor; };
-      Probe& probe = p_.sparse.probes[first_probe_ + r * 8 * 2 * p_.tiles + index];
+      Probe& probe = probe_of(r, index);
       probe.sketch[quad_lane()] = ptx::pack_bfloat16(mean(0), mean(1));
-      if (quad_lane() == 0) probe.log_mass = rows[r].top + __log2f(rows[r].mass);
+      if (quad_lane() == 0) probe.weigh(rows[r].top + __log2f(rows[r].mass), rows[r].mass);
     }
   }
 
@@ -110,10 +116,19 @@ class Piloting {
     probe(Weights<kTileKeys, Counting::kPlain>(scores, exponents, tile));
   }
 
+  KEEL_DEVICE void probe_term(const Scores<kTileKeys>& logits, const Tile& tile) const {
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
+      float sums[2] = {};
+      KEEL_UNROLLED for (int i = 0; i < Row<kDim>::kSize; ++i) {
+        sums[i % 2] = fmaf(logits.at(i / 2, 2 * r + i % 2) + tile.header.bias, signs_[r].x[i], sums[i % 2]);
+      }
+      probe_of(r, p_.tiles).sketch[quad_lane()] = ptx::pack_bfloat16(sums[0] / kLift, sums[1] / kLift);
+    }
+  }
+
   // A band holds the summaries of two tiles, each in two lanes. Their weights are rounded against their own largest.
-  KEEL_DEVICE void probe_summaries(const Sweep<kDim>& sweep, Scores<kTileKeys>& scores, const Tile& tile,
+  KEEL_DEVICE void probe_summaries(const Sweep<kDim>& sweep, const Scores<kTileKeys>& logits, const Tile& tile,
                                    std::uint32_t address, int first_tile) const {
-    scores.to_logits(tile);
     const Terms excess(tile.terms, kExcessGainTerm, kTileKeys);
     const auto partner = [](float x) { return __shfl_xor_sync(ptx::kWholeWarp, x, 1); };
     KEEL_UNROLLED for (int band = 0; band < kTileKeys / 8; ++band) {
@@ -121,7 +136,7 @@ class Piloting {
       std::uint32_t words[2];
       Weighed own[2];
       KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-        const float a = scores.at(band, 2 * r), b = scores.at(band, 2 * r + 1);
+        const float a = logits.at(band, 2 * r), b = logits.at(band, 2 * r + 1);
         float top = ptx::max_or_nan(ptx::max_or_nan(a, b), kLowestLogit);
         top = ptx::max_or_nan(top, partner(top));
         const float w[2] = {ptx::exp2(a - top + kLog2LargestWeight), ptx::exp2(b - top + kLog2LargestWeight)};

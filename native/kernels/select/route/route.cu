@@ -1,16 +1,13 @@
-// The kernels that pack a sparse call's keys and choose its tiles.
-#include "kernels/quantise/tiles.cuh"
-#include "kernels/sparse/budget.cuh"
-#include "kernels/sparse/pilot.cuh"
-#include "kernels/sparse/rank.cuh"
-#include "kernels/sparse/summaries.cuh"
+// The kernels that choose a sparse call's tiles.
+#include "kernels/select/route/budget.cuh"
+#include "kernels/select/route/pilot.cuh"
+#include "kernels/select/route/rank.cuh"
 
 using namespace keel::sparse;
 
-#define KEEL_ROUTE_KERNELS(dim)                                                                                     \
-  KEEL_KERNEL(summarise_##dim, 2 * kTileKeys, 2, keel::quantise::TilePacker<dim, false, Summariser<dim>>(p).pack()) \
-  KEEL_KERNEL(average_##dim, kGroupThreads, 4, average_queries<dim>(p))                                             \
-  KEEL_KERNEL(rank_##dim, 2 * kRoutingRows, 1, Ranking<dim>::run(p))                                                \
+#define KEEL_ROUTE_KERNELS(dim)                                           \
+  KEEL_KERNEL(average_##dim, kAverageThreads, 4, average_queries<dim>(p)) \
+  KEEL_KERNEL(rank_##dim, 2 * kRoutingRows, 1, Ranking<dim>::run(p))      \
   KEEL_KERNEL(pilot_##dim, 2 * kRoutingRows, 1, Piloting<dim>::run(p))
 
 KEEL_ROUTE_KERNELS(64)

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/portable/products.cuh"
-#include "kernels/sparse/scheme.h"
+#include "kernels/select/route/routing.h"
 #include "kernels/turing/stage.cuh"
 
 namespace keel::sparse {
@@ -16,9 +16,9 @@ class Sweep {
 
   // Starts to load the first tile.
   KEEL_DEVICE Sweep(const Params& p, const Work& work, int first_tile)
-      : ring_(memory()), tiles_(Format{kDim, false}.tile(p, work.slot, 0)) {
+      : ring_(memory()), tiles_(Format{kDim, false}.tile(p, work.local_head, 0)) {
     __syncthreads();
-    ring_.fill(turn_, tiles_, first_tile);
+    ring_.fill(state_, tiles_, first_tile);
     queries_ = portable::load_queries<kDim>(p, work);
   }
 
@@ -27,17 +27,17 @@ class Sweep {
   template <class Use>
   KEEL_DEVICE void step(int index, int next, Use use) {
     Scores<kTileKeys> scores;
-    const auto multiply_keys = [&] { products.multiply_keys(scores, queries_, ring_.address(turn_)); };
+    const auto multiply_keys = [&] { products.multiply_keys(scores, queries_, ring_.address(state_)); };
     if constexpr (kSingleStage<kVariant>) {
       ring_.advance(tiles_, index, next, multiply_keys);
     } else {
-      if (next >= 0) ring_.fill(turn_.next(), tiles_, next);
-      ring_.acquire(turn_);
+      if (next >= 0) ring_.fill(state_.next(), tiles_, next);
+      ring_.acquire(state_);
       multiply_keys();
     }
-    use(scores, Tile({kDim, false}, ring_.pointer(turn_), queries_.scale), ring_.address(turn_));
-    ring_.release(turn_);
-    turn_ = turn_.next();
+    use(scores, Tile({kDim, false}, ring_.pointer(state_), queries_.scale), ring_.address(state_));
+    ring_.release(state_);
+    state_ = state_.next();
   }
 
  private:
@@ -48,7 +48,7 @@ class Sweep {
 
   Loader<kVariant> ring_;
   const std::byte* tiles_;
-  Turn<kVariant.stages> turn_;
+  PipelineState<kVariant.stages> state_;
   Queries<kDim> queries_;
 };
 
