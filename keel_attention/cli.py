@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from . import command_line, native, safety
+from .diagnostics import analysis, history, privacy, report
 from .errors import DeviceFault, Unsupported
-from .safety import analysis, diagnostics, privacy, state
+from .safety import state
 
 SOAK_WARNING = (
     "A soak holds the GPU under the load that has made some cards vanish until the next reboot. "
@@ -42,17 +43,17 @@ def _selftest(args: argparse.Namespace) -> int:
     devices = _gpus(args.device)
     for device in devices:
         _progress(f"Testing GPU {device}...")
-        state.informed_monitor().forget_verdicts(device)
+        state.refreshed_supervisor().forget_verdicts(device)
         safety.wait_for_self_tests(device, even_in_safe_mode=True)
-    report = safety.report()
-    _show(args, report.data, report.text.partition("\n\nVersions")[0])
-    states = {result["state"] for device in devices for result in report.data["devices"][device]["kernels"].values()}
+    built = report.build()
+    _show(args, built.data, built.text.partition("\n\nVersions")[0])
+    states = {result["state"] for device in devices for result in built.data["devices"][device]["kernels"].values()}
     return 0 if states == {"passed"} else 1
 
 
 def _report(args: argparse.Namespace) -> int:
-    report = safety.report()
-    _show(args, report.data, report.text)
+    built = report.build()
+    _show(args, built.data, built.text)
     return 0
 
 
@@ -64,7 +65,7 @@ def _analyze(args: argparse.Namespace) -> int:
 
 def _reset(args: argparse.Namespace) -> int:
     native.load()
-    done, message = diagnostics.try_reset()
+    done, message = safety.reset()
     _show(args, {"done": done, "message": message}, message)
     return 0 if done else 1
 
@@ -81,25 +82,28 @@ def _soak(args: argparse.Namespace) -> int:
     native.load()
     device = "cpu" if args.device == "cpu" else f"cuda:{_gpus(args.device)[0]}"
     _confirm_soak(args)
-    from .safety.soak import soak
+    from .diagnostics import soak
 
     shown = -1
 
-    def progress(elapsed: float, calls: int) -> None:
+    def progress(elapsed: float, seconds: float) -> None:
         nonlocal shown
         if int(elapsed) > shown:
             shown = int(elapsed)
-            _progress(f"{shown} of {args.seconds:g} s, {calls} calls")
+            _progress(f"{shown} of {seconds:g} s")
 
     safety.begin_prompt("soak")
     try:
-        result = soak(args.backend, args.seconds, args.rows, args.heads, device, progress)
+        # A card in safe mode may be soaked, since that is how a remedy is tried. A refused kernel may not.
+        with safety.unguarded(keep_self_test=True):
+            size = args.heads, args.rows, args.rows
+            result = soak.run(soak.backend(args.backend), size, device, args.seconds, progress)._asdict()
     except Unsupported:
         raise
     except (RuntimeError, OverflowError) as error:
         result = {"failure": str(error).partition("\n")[0]}
     safety.end_prompt(result["failure"])
-    samples = safety.flight()["samples"]
+    samples = history.flight()["samples"]
     for key in ("power_w", "temperature_c"):
         values = [sample[key] for sample in samples if str(sample["device"]) == args.device and sample[key] is not None]
         result[f"peak_{key}"] = max(values, default=None)
@@ -108,7 +112,7 @@ def _soak(args: argparse.Namespace) -> int:
     else:
         text = (
             f"Passed: {result['calls']} calls on {args.backend} in {result['seconds']:.0f} s, all alike, "
-            f"with an error of {result['error']:.2%}. Peak power {result['peak_power_w'] or 'unknown'} W, "
+            f"worst checked row off by {result['error']:.1%}. Peak power {result['peak_power_w'] or 'unknown'} W, "
             f"peak temperature {result['peak_temperature_c'] or 'unknown'} C. One pass does not prove the card stable."
         )
     _show(args, {"backend": args.backend} | result, text)

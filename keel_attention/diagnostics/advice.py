@@ -9,16 +9,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from .. import command_line
-from .evidence.model import number
-from .evidence.timestamps import format_time
-from .fatal_errors import UNKNOWN_ERROR, name_error
+from ..safety.fatal_errors import UNKNOWN_ERROR, name_error
+from .readers.model import number
+from .readers.timestamps import format_time
 
 Facts = dict[str, Any]
 
 PAGING_STEP = "Start ComfyUI with --disable-dynamic-vram and repeat the render, to rule weight paging in or out."
 _LIMIT_SHARE = 0.83
 _PLAUSIBLE_WATTS = 20, 2000
-_UUID = re.compile(r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _LAPTOP = re.compile(r"Laptop|Mobile|Max-Q Design")
 # A sampler's attention can bypass Keel, and a VAE's always does.
 _MAY_HIDE_ATTENTION = re.compile(r"sampler(?!select)|vae(?!loader)", re.IGNORECASE)
@@ -33,14 +32,6 @@ def name_device(device: Facts) -> str:
     index = number(device.get("index", device.get("smi_index")))
     name = f" ({device['name']})" if device.get("name") else ""
     return f"the GPU{name}" if index is None else f"GPU {index:.0f}{name}"
-
-
-def describe_fault(fault: Facts) -> str:
-    """For a card that cannot work again in this process."""
-    if not fault["code"]:
-        return f"{name_device(fault)}: the GPU is lost. Reboot the machine to get it back."
-    error = name_error(fault["code"])
-    return f"{name_device(fault)} is unusable after {error}. Restart ComfyUI, or whichever program this is."
 
 
 def blind_spot(unobserved: Any, node: Any, node_observed: bool) -> str | None:
@@ -73,7 +64,10 @@ def describe_incident(incident: Facts) -> str:
     if kind == "unreadable":
         return "Part of the state folder cannot be read, so Keel cannot tell whether this card has crashed under INT8."
     if kind == "damaged" and not device:
-        return "An incident's files are damaged, so Keel cannot tell what happened, or whether an INT8 kernel had run."
+        return (
+            "An incident's files are damaged, or the disk was too full for them, "
+            "so Keel cannot tell what happened, or whether an INT8 kernel had run."
+        )
     what = {
         "device_lost": f"{name_device(device)} stopped answering",
         "fatal_error": f"{name_device(device)} had a fatal error",
@@ -100,10 +94,10 @@ def describe_incident(incident: Facts) -> str:
 
 def _target(device: Facts) -> str:
     """nvidia-smi's option for this card. Its numbers are not CUDA's."""
-    if _UUID.fullmatch(uuid := str(device.get("uuid"))) and device.get("one_of_several") is True:
-        return f" -i {uuid}"
-    index = device.get("smi_index")
-    return f" -i {index}" if type(index) is int and (index > 0 or device.get("one_of_several") is True) else ""
+    index, several = device.get("smi_index"), device.get("one_of_several") is True
+    if type(index) is not int:
+        return " -i INDEX" if several else ""
+    return f" -i {index}" if index > 0 or several else ""
 
 
 def _watts(device: Facts, key: str) -> float | None:

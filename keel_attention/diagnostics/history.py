@@ -5,19 +5,19 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..safety.state import home, refresh
 from . import advice
 from .advice import Facts
-from .evidence import lines_of
-from .evidence.model import MEASURES
-from .evidence.record import VERSION, Entry, describe, parse_entry, reading
 from .privacy import printable, redact
-from .state import home, refresh
+from .readers import lines_of
+from .readers.model import MEASURES
+from .readers.record import VERSION, Entry, describe, parse_entry, reading
 
 _ID = re.compile(r"\d{8}-\d{9}-[0-9a-f]{8}")
 
 
 def status() -> Facts:
-    """The monitor's status, just refreshed. Without the native module, only "incidents" and "problems"."""
+    """The supervisor's status, just refreshed. Without the native module, only "incidents" and "problems"."""
     if watch := refresh():
         return dict(printable(json.loads(watch.status())))
     incidents = []

@@ -1,4 +1,4 @@
-"""Makes text fit to post: no user's name or home folder, nothing that a terminal obeys, and commands that still run."""
+"""Makes text fit to post: no user's name, home folder or card's UUID, and nothing that a terminal obeys."""
 
 import functools
 import math
@@ -14,6 +14,8 @@ from .. import ENTRY_POINT, python_command
 from ..freshness import ROOT
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_UUID = re.compile(r"(?<=GPU-|MIG-)[0-9a-f]{8}-[0-9a-f-]{4,27}", re.IGNORECASE)  # A quoted line may be cut inside it.
+_SYSLOG_HOST = re.compile(r"(?<=:\d\d )\S+(?= [\w.-]+\[\d+\]: )")
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -49,11 +51,13 @@ def anonymous_argument(argument: str, windows: bool = sys.platform == "win32") -
     return f'"{text}"' if windows and re.search(r"[ %&()^,;=]", text) else text
 
 
-def _redact_text(text: str) -> str:
+def anonymous_text(text: str) -> str:
+    """Without what names a user or a machine. Keel's commands in it still run."""
     for arguments in (ENTRY_POINT, (str(ROOT / "install.py"),)):
         if (plain := python_command(*arguments)) in text:
-            anonymous = " ".join(map(anonymous_argument, (sys.executable, *arguments)))
-            return anonymous.join(map(_redact_text, text.split(plain)))
+            command = " ".join(map(anonymous_argument, (sys.executable, *arguments)))
+            return command.join(map(anonymous_text, text.split(plain)))
+    text = _SYSLOG_HOST.sub("HOST", _UUID.sub("UUID", text))
     if name := Path.home().name:
         folder = r"[\\/]+".join(map(re.escape, re.split(r"[\\/]", str(Path.home()))))
         symbol = "%USERPROFILE%" if sys.platform == "win32" else "$HOME"
@@ -63,5 +67,5 @@ def _redact_text(text: str) -> str:
 
 
 def redact(value: Any) -> Any:
-    """Printable, and without the home folder or any folder that is named after a user."""
-    return printable(_each_text(value, _redact_text))
+    """Printable and anonymous."""
+    return printable(_each_text(value, anonymous_text))

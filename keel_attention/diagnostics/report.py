@@ -1,4 +1,4 @@
-"""The report, with nothing private in it, and `reset`."""
+"""The report, with nothing private in it, and the part of it that an attention node shows."""
 
 import json
 import platform
@@ -8,12 +8,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .. import __version__, command_line, native, size_rule
+from .. import __version__, command_line, native
+from ..call import size_rule
 from ..errors import NativeUnavailable
-from . import advice, history, prompts, report_text
+from ..safety import recorder
+from ..safety.fatal_errors import describe_fault
+from ..safety.state import device_uuids, monitor, refreshed_supervisor, supervisor
+from . import advice, history, report_text
 from .advice import Facts
 from .privacy import printable, redact
-from .state import device_uuids, home, monitor, refresh, sampler
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ def _judge(device: Facts, status: Facts, all_is_well: bool) -> Facts:
     verdict = _judge_kernels(device, device.pop("unsupported"))
     if fault := status["faults"][device["index"]]:
         step = f"Then see the order of events: `{command_line('analyze')}`"
-        return _verdict("faulted", f"Stopped. {advice.describe_fault(fault)}", step)
+        return _verdict("faulted", f"Stopped. {describe_fault(fault)}", step)
     if device["state"] == "lost":
         return _verdict("faulted", "Lost: the card does not answer.", "Reboot the machine.")
     if incident := status["safe_mode"][device["index"]]:
@@ -75,24 +78,24 @@ def _judge(device: Facts, status: Facts, all_is_well: bool) -> Facts:
 
 
 def _last_render(problems: list[str]) -> Facts | None:
-    usage = prompts.usage()
+    usage = recorder.usage()
     if usage["calls"] or usage["unobserved"]:
         return usage
     return next((advice.part(entry, "usage") for entry in history.last_record(problems)[1] if "usage" in entry), None)
 
 
-def report(versions: dict[str, str] | None = None, comparison: list[dict[str, Any]] | None = None) -> Report:
+def build(versions: dict[str, str] | None = None, comparison: list[dict[str, Any]] | None = None) -> Report:
     """`versions` adds the host's; `comparison` is the result of `bench.quick_comparison`."""
     status = history.status()
     data: Facts = {"version": 1, "devices": [], "driver": None}
     try:
         native.load()
         if not device_uuids():  # The driver's version matters most when CUDA finds no card.
-            monitor().observe(sampler().read([], settings=True))
-        data |= printable(json.loads(monitor().hardware()))
-        problems = json.loads(monitor().status())["problems"]
-        if data["devices"] and sampler().trouble:
-            problems.append(f"The cards' sensors cannot be read: Keel's sampler {sampler().trouble}.")
+            supervisor().observe(monitor().read([], settings=True))
+        data |= printable(json.loads(supervisor().hardware()))
+        problems = json.loads(supervisor().status())["problems"]
+        if data["devices"] and monitor().trouble:
+            problems.append(f"The cards' sensors cannot be read: Keel's monitor process {monitor().trouble}.")
     except NativeUnavailable as error:
         problems = [str(error), *status["problems"]]
     incident, last_render = history.last_incident(status["incidents"]), _last_render(problems)
@@ -105,26 +108,25 @@ def report(versions: dict[str, str] | None = None, comparison: list[dict[str, An
         incident = incident | {
             "text": advice.describe_incident(incident),
             "next_steps": advice.incident_steps(incident),
+            "card_is_listed": advice.part(incident, "device").get("uuid") in [each["uuid"] for each in data["devices"]],
         }
     data |= {"last_incident": incident, "last_render": last_render, "problems": problems}
     data = redact(data | {"versions": _versions() | (versions or {}), "comparison": comparison or []})
     return Report(report_text.render(data), data)
 
 
-def try_reset() -> tuple[bool, str]:
-    """Whether safe mode is now off, and what to tell the user."""
-    if not (watch := refresh()):
-        return False, "Without Keel's native module there is nothing to reset."
-    lifted = watch.reset()
-    status = json.loads(watch.status())
-    if held := [incident for incident in status["incidents"] if incident.get("safe_mode") is True]:
-        obstacle = "cannot be read" if held[-1]["kind"] == "unreadable" else "is read-only"
-        return False, f"Safe mode could not be lifted: part of {home()} {obstacle}."
-    done = "Safe mode is lifted." if lifted else "No device was in safe mode."
-    faults = [advice.describe_fault(fault) for fault in status["faults"] if fault]
-    return True, " ".join([done, "The kernels will be tested again before they are used.", *faults[:1]])
-
-
-def reset() -> str:
-    """Lifts safe mode and forgets the self-test verdicts. Returns what to tell the user."""
-    return try_reset()[1]
+def notices(*, forced: bool = False) -> list[str]:
+    """`forced` adds the refusals that this prompt overrode, for a node whose safe_mode is off."""
+    if not (watch := refreshed_supervisor()):
+        return ["Without Keel's native module, crashes are not remembered."]
+    status = printable(json.loads(watch.status()))
+    texts = []
+    for index, (fault, incident) in enumerate(zip(status["faults"], status["safe_mode"], strict=True)):
+        if fault:
+            texts.append(describe_fault(fault))
+        elif incident:
+            story = advice.describe_incident(incident) + advice.number_steps(advice.incident_steps(incident))
+            texts.append(f"Safe mode: GPU {index} uses PyTorch attention wherever safe_mode is on. {story}")
+    texts += map(advice.describe_incident, status["news"])
+    texts += [f"Run anyway, since safe_mode is off: {refusal}" for refusal in status["forced"] if forced]
+    return [*texts, *status["problems"]]

@@ -4,7 +4,7 @@ import functools
 import sys
 
 from .advice import Facts, is_unresolved, name_device, number_steps, part
-from .evidence.model import number
+from .readers.model import number
 
 _GRAVEST_FIRST = ("faulted", "safe_mode", "incident", "refused", "partly_refused", "problem", "untested", "ready")
 _THROTTLE_REASONS = (
@@ -40,7 +40,7 @@ def _summary(report: Facts) -> str:
         absence = driver["absence"] or "the driver lists none"
         lines.append(("refused", f"No NVIDIA GPU: {absence}. Keel's nodes use PyTorch attention."))
     device = part(incident, "device")
-    if incident and is_unresolved(incident) and all(each["uuid"] != device.get("uuid") for each in report["devices"]):
+    if incident and is_unresolved(incident) and not incident["card_is_listed"]:
         if driver and incident.get("kind") == "device_lost":
             missing = f"{name_device(device)} is missing since the last incident. If it is still fitted, reboot."
             lines.append(("faulted", missing))
@@ -100,7 +100,7 @@ def _hardware(device: Facts) -> str:
         throttling = ", ".join(name for bit, name in enumerate(_THROTTLE_REASONS) if mask >> bit & 1) or "none"
     lines = [
         name_device(device),
-        f"{show('uuid')}, {show('capability')}",
+        show("capability"),
         f"memory {show('memory_mib', ' MiB')} used of {show('memory_total_mib', ' MiB')}; "
         f"shared memory {show('shared_bytes_per_block', ' bytes')} a block; {show('multiprocessors', ' SMs')}",
         f"driver model {show('driver_model')}; watchdog {show('watchdog')}",

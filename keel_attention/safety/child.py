@@ -13,7 +13,7 @@ _ROOT = Path(__file__).resolve().parents[2]
 # A portable Python ignores PYTHONPATH and the working directory, so the child is told where the package is.
 _PRELUDE = f"""
 import sys
-sys.path.insert(0, sys.argv.pop(1))
+sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]
 from keel_attention import native
 safety = native.load().safety
 def report(line):
@@ -39,7 +39,8 @@ class Child:
     def __init__(self, script: str, *arguments: str) -> None:
         self.process = subprocess.Popen(
             [sys.executable, "-c", _PRELUDE + script, str(_ROOT), *arguments],
-            cwd=_ROOT,
+            # Not Keel's folder: the Manager's Disable renames that, which Windows refuses for a working directory.
+            cwd=Path(sys.executable).parent,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

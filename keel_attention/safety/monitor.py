@@ -1,4 +1,4 @@
-"""Asks a child process for NVML's readings, and never waits long for it. See native/safety/sampler.h."""
+"""Asks a child process for NVML's readings, and never waits long for it. See native/safety/monitor.h."""
 
 import json
 import threading
@@ -25,7 +25,7 @@ finally:
 _HUNG, _ABSENT = '{"state": "hung"}', '{"state": "unknown"}'
 
 
-class Sampler:
+class MonitorProcess:
     def __init__(self, home: Path, owner: str) -> None:
         self._arguments = str(home), owner
         self._lock = threading.Lock()
@@ -35,7 +35,7 @@ class Sampler:
         self.trouble = ""  # Why the last request got no readings.
 
     def read(self, uuids: Iterable[str], settings: bool = False) -> str:
-        """The readings, as JSON for the monitor."""
+        """The readings, as JSON for the supervisor."""
         patience = START_SECONDS if self._next_start is None else PROBE_SECONDS if settings else SAMPLE_SECONDS
         if not any(self._lock.acquire(timeout=step) for step in steps(patience)):
             return _HUNG

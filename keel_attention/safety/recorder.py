@@ -1,22 +1,21 @@
-"""What a host tells Keel about a prompt, and shows in return. None of it raises for disk or driver trouble."""
+"""The flight recorder: what a host tells Keel about a prompt. None of it raises for disk or driver trouble."""
 
 import atexit
 import json
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import advice
-from .evidence.signs import DOUBT, read_sign
-from .privacy import printable
-from .state import device_uuids, informed_monitor, monitor, refresh, sampler, utf8
+from .state import device_uuids, monitor, refresh, supervisor, utf8
 
 _LONGEST_LOG_TEXT = 400
+_MAY_CONCERN_A_CARD = re.compile("cuda|cublas|cudnn|gpu|vram|driver|exception|fatal", re.IGNORECASE)
 
 
 class _Recorder(threading.Thread):
-    """Carries the sampler's readings to one render's record."""
+    """Carries the monitor process's readings to one render's record."""
 
     def __init__(self, render: Any) -> None:
         super().__init__(name="keel-recorder", daemon=True)
@@ -26,14 +25,14 @@ class _Recorder(threading.Thread):
         trouble = ""
         while self.render.await_sample():
             _sample(self.render)
-            if sampler().trouble != trouble:
-                trouble = sampler().trouble
+            if monitor().trouble != trouble:
+                trouble = monitor().trouble
                 self.render.note("sampler", utf8(trouble or "answers again"))
 
 
 def _sample(render: Any, at: float | None = None) -> None:
     if uuids := device_uuids():
-        monitor().add_samples(render, sampler().read(uuids), at)
+        supervisor().add_samples(render, monitor().read(uuids), at)
 
 
 @atexit.register
@@ -45,7 +44,7 @@ def _stop() -> None:
 
 
 def _running() -> Any:
-    return watch.running() if (watch := monitor()) else None
+    return watch.running() if (watch := supervisor()) else None
 
 
 def begin_prompt(activity: str = "render") -> None:
@@ -63,8 +62,8 @@ def end_prompt(error: str | None = None) -> None:
         note_log(error)
         render.note_failure()
     _sample(render)
-    monitor().check_contexts()
-    monitor().end_render()
+    supervisor().check_contexts()
+    supervisor().end_render()
 
 
 @contextmanager
@@ -90,7 +89,7 @@ def note_node(label: str) -> None:
 
 def note_unobserved(cause: str) -> None:
     """For a sampling run whose attention did not pass through Keel. INT8 is then never cleared for this prompt."""
-    if watch := monitor():
+    if watch := supervisor():
         watch.note_unobserved(utf8(cause or "the cause is unknown"))
 
 
@@ -98,35 +97,16 @@ def note_log(text: str) -> None:
     """Takes the host's warnings and errors. Anyone can quote a CUDA error, so a line only makes Keel ask the driver."""
     if not (render := _running()):
         return
-    kind = sign.kind if (sign := read_sign(text)) else "doubt" if DOUBT.search(text) else ""
-    time = render.note("aimdo" if kind == "aimdo" else "log", utf8(text[:_LONGEST_LOG_TEXT]))
+    time = render.note("aimdo" if "VRAM Allocation failed" in text else "log", utf8(text[:_LONGEST_LOG_TEXT]))
     if "Exception during processing" in text:
         render.note_failure()
-    if kind in ("aimdo", "exception", "fatal", "lost", "doubt"):
+    if _MAY_CONCERN_A_CARD.search(text):
         _sample(render, time)  # A sample at the very moment of the line settles whether the card was still there.
-        monitor().check_contexts()
-
-
-def notices() -> list[str]:
-    """What to show on the attention node."""
-    if not (watch := informed_monitor()):
-        return ["Without Keel's native module, crashes are not remembered."]
-    status = printable(json.loads(watch.status()))
-    texts = []
-    for index, (fault, incident) in enumerate(zip(status["faults"], status["safe_mode"], strict=True)):
-        if fault:
-            texts.append(advice.describe_fault(fault))
-        elif incident:
-            story = advice.describe_incident(incident) + advice.number_steps(advice.incident_steps(incident))
-            texts.append(f"Safe mode: GPU {index} uses PyTorch attention wherever safe_mode is on. {story}")
-    texts += map(advice.describe_incident, status["news"])
-    texts += [f"Run anyway, since safe_mode is off: {refusal}" for refusal in status["forced"]]
-    texts += [f"PyTorch attention was used: {reason}" for reason in usage()["fallbacks"]]
-    return [*texts, *status["problems"]]
+        supervisor().check_contexts()
 
 
 def usage() -> dict[str, Any]:
     """The attention calls of the current prompt, else the last."""
-    watch = monitor()
+    watch = supervisor()
     counted = json.loads(watch.usage()) if watch else None
     return counted or {"calls": {}, "kernels": {}, "fallbacks": {}, "peak_scratch_bytes": 0, "unobserved": []}

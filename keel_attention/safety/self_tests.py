@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .child import Child, steps
-from .state import device_uuids, informed_monitor, monitor, probe, utf8
+from .state import device_uuids, probe, refreshed_supervisor, supervisor, utf8
 
 RUN_LIMIT_SECONDS = 20.0  # For one kernel, once it is loaded.
 LOAD_LIMIT_SECONDS = 180.0  # For any other step. On a card newer than Keel, loading compiles the kernels.
@@ -31,17 +31,17 @@ class _Job(threading.Thread):
     def run(self) -> None:
         uuid = device_uuids()[self.device]
         with _one_child:
-            while not _exiting.is_set() and (kernels := monitor().due_for_test(self.device, self.asked)):
+            while not _exiting.is_set() and (kernels := supervisor().due_for_test(self.device, self.asked)):
                 self.done = max(0, self.total - len(kernels))
                 reports: list[dict[str, Any]] = []
                 probe()
-                monitor().begin_self_test(self.device)
+                supervisor().begin_self_test(self.device)
                 try:
                     ending = self._run_child([uuid, *kernels], reports)
                 except OSError as error:
                     ending = f"could not start ({error})"
                 probe()
-                monitor().end_self_test(self.device, json.dumps([] if _exiting.is_set() else reports), utf8(ending))
+                supervisor().end_self_test(self.device, json.dumps([] if _exiting.is_set() else reports), utf8(ending))
 
     def _run_child(self, arguments: list[str], reports: list[dict[str, Any]]) -> str:
         """Collects the child's reports. Returns how it ended, unless that was normally."""
@@ -76,7 +76,7 @@ def wait_for_self_tests(
     device: int, progress: Callable[[int, int], None] | None = None, *, even_in_safe_mode: bool = False
 ) -> None:
     """Returns once no kernel on `device` is due for a test. `progress(done, total)` may raise; the test goes on."""
-    watch = informed_monitor()
+    watch = refreshed_supervisor()
     if watch is None or not (due := watch.due_for_test(device, even_in_safe_mode)):
         return
     with _starting:
@@ -93,7 +93,7 @@ def start_self_tests(devices: Iterable[int] | None = None) -> None:
     """Looks for crashes and tests `devices`, or all, in the background."""
 
     def run() -> None:
-        if informed_monitor():
+        if refreshed_supervisor():
             for device in range(len(device_uuids())) if devices is None else devices:
                 wait_for_self_tests(device)
 

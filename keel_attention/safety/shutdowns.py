@@ -6,19 +6,26 @@ import sys
 import time
 from xml.etree import ElementTree
 
-from .evidence.windows_events import from_xml
-
 # Linux sends SIGTERM, which the marker notices by itself.
 WEVTUTIL = [os.path.expandvars(r"%SystemRoot%\System32\wevtutil.exe")] if sys.platform == "win32" else None
-_EVENT_IDS = (13, 41, 6006, 6008, 7002)
+# By provider and id. Windows logs the first two when it starts after anything but a shutdown.
+CRASH_EVENTS = {("Kernel-Power", "41"), ("EventLog", "6008")}
+# With Fast Startup, a shutdown only signs the user out.
+SHUTDOWN_EVENTS = {("Kernel-General", "13"), ("EventLog", "6006"), ("Winlogon", "7002")}
 _MARGIN_SECONDS = 30  # A process can still write a little after the user is signed out.
+
+
+def event_key(event: ElementTree.Element) -> tuple[str, str]:
+    provider = next((each.get("Name", "") for each in event.iterfind("{*}System/{*}Provider")), "")
+    return provider.removeprefix("Microsoft-Windows-"), event.findtext("{*}System/{*}EventID", "").strip()
 
 
 def was_orderly(last_alive: float) -> bool:
     """Whether the first thing that Windows logged after that time was a shutdown. False if that cannot be told."""
     if not WEVTUTIL:
         return False
-    wanted = " or ".join(f"EventID={identifier}" for identifier in _EVENT_IDS)
+    known = CRASH_EVENTS | SHUTDOWN_EVENTS
+    wanted = " or ".join(f"EventID={identifier}" for _, identifier in known)
     milliseconds = round(1000 * min(max(time.time() - last_alive + _MARGIN_SECONDS, 0), 1e9))
     query = f"*[System[({wanted}) and TimeCreated[timediff(@SystemTime) <= {milliseconds}]]]"
     try:
@@ -31,7 +38,7 @@ def was_orderly(last_alive: float) -> bool:
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
         text = listing.stdout.decode("ascii", errors="ignore")
-        events = map(from_xml, ElementTree.fromstring(f"<Events>{text}</Events>"))
+        keys = map(event_key, ElementTree.fromstring(f"<Events>{text}</Events>"))
     except (OSError, subprocess.SubprocessError, ElementTree.ParseError):
         return False
-    return next((event.shows_shutdown() for event in events if event.shows_shutdown() or event.shows_crash()), False)
+    return next((key in SHUTDOWN_EVENTS for key in keys if key in known), False)

@@ -1,4 +1,4 @@
-"""The state folder, and the process's one native monitor with its sampler."""
+"""The state folder, and the process's one native supervisor with its monitor process."""
 
 import atexit
 import functools
@@ -14,7 +14,7 @@ from typing import Any
 from .. import native
 from ..errors import NativeUnavailable
 from . import shutdowns
-from .sampler import Sampler
+from .monitor import MonitorProcess
 
 _creating = threading.Lock()
 _refreshing = threading.RLock()
@@ -41,42 +41,51 @@ def _create() -> tuple[Any, Any]:
         core = native.load().safety
     except NativeUnavailable:
         return None, None
-    return core.Monitor(home(), time.localtime().tm_gmtoff), Sampler(home(), core.process_name())
+    return core.Supervisor(home(), time.localtime().tm_gmtoff), MonitorProcess(home(), core.process_name())
 
 
 @functools.cache  # Every attention call asks, and only the first needs the lock.
-def monitor() -> Any:
+def supervisor() -> Any:
     """None without the native module, when no Keel kernel can run either. It has touched neither disk nor driver."""
     with _creating:
         return _create()[0]
 
 
-def sampler() -> Sampler:
+def monitor() -> MonitorProcess:
     """Needs the native module."""
     with _creating:
-        made: Sampler = _create()[1]
+        made: MonitorProcess = _create()[1]
         return made
 
 
 @atexit.register
 def _close() -> None:
     if _refreshed.is_set():
-        sampler().close()
+        monitor().close()
 
 
 def device_uuids() -> list[str]:
     return list(native.load().safety.device_uuids())
 
 
+def free_memory(device: int) -> int | None:
+    """The card's free bytes now, or None if NVML does not say. Unlike CUDA on Windows, it counts other programs."""
+    if not supervisor() or device >= len(uuids := device_uuids()):
+        return None
+    readings = json.loads(monitor().read([uuids[device]]))
+    mib = readings.get("cards", {}).get(uuids[device], {}).get("memory_free_mib")
+    return None if mib is None else int(mib) << 20
+
+
 def probe(other_uuids: Iterable[str] = ()) -> None:
-    """Gives the monitor each card's settings and state as they are now."""
+    """Gives the supervisor each card's settings and state as they are now."""
     uuids = {*device_uuids(), *other_uuids}
-    monitor().observe(sampler().read(uuids, settings=True) if uuids else "{}")
+    supervisor().observe(monitor().read(uuids, settings=True) if uuids else "{}")
 
 
 def refresh() -> Any:
-    """The monitor, once it has probed the cards, reread the folder and judged the work that dead processes left."""
-    if watch := monitor():
+    """The supervisor, once it has probed the cards, reread the folder and judged the work that dead processes left."""
+    if watch := supervisor():
         with _refreshing:
             abandoned = json.loads(watch.abandoned())
             orderly = {work["id"]: work["rebooted"] and shutdowns.was_orderly(work["time"]) for work in abandoned}
@@ -86,9 +95,9 @@ def refresh() -> Any:
     return watch
 
 
-def informed_monitor() -> Any:
-    """The monitor, once it has been refreshed at least once."""
+def refreshed_supervisor() -> Any:
+    """The supervisor, once it has been refreshed at least once."""
     if _refreshed.is_set():
-        return monitor()
+        return supervisor()
     with _refreshing:
-        return monitor() if _refreshed.is_set() else refresh()
+        return supervisor() if _refreshed.is_set() else refresh()

@@ -9,7 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "fakes"))
 from fake_gpu import FakeGpu
 
 from keel_attention import cli
-from keel_attention.safety import analysis
+from keel_attention.diagnostics import analysis
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def save(tmp_path):
 @pytest.fixture
 def analyze(save, monkeypatch, capsys):
     """`keel analyze` on these texts, on a machine without the native module. The JSON, and the printed "text"."""
-    monkeypatch.setattr(analysis, "informed_monitor", lambda: None)
+    monkeypatch.setattr(analysis, "refreshed_supervisor", lambda: None)
 
     def run(*texts, encoding="utf-8"):
         arguments = ["analyze", *map(str, save(*texts, encoding=encoding))]

@@ -84,20 +84,6 @@ def test_the_error_at_the_top_of_an_error_report_came_last(analyze, logged):
     assert ("20:13:52" in analysis["failure"]["text"]) == logged and "latest of" not in analysis["text"]
 
 
-@pytest.mark.parametrize(
-    "lines",
-    [
-        [START, PROMPT, bar(20), END],
-        [START, PROMPT, "invalid prompt: {}"],
-        [PROMPT, bar(1), "[WARNING] tried a kernel: CUDA error: unknown error", bar(20), END],
-        [PROMPT, "!!! Exception during processing !!! CUDA error: out of memory", END],
-    ],
-    ids=["plain", "refused-prompt", "quoted-error", "out-of-memory"],
-)
-def test_a_clean_log_gets_the_all_clear(analyze, lines):
-    assert analyze(log(*lines))["failure"]["answer"] == "none"
-
-
 def test_the_record_that_holds_the_loss_answers(analyze):
     good, bad = record("a", 0, ALIVE, INT8, FINISHED), record("b", 20, ALIVE, GONE)
     again = record("c", 40, GONE, INT8).replace('"ok"', '"lost"')
@@ -165,20 +151,17 @@ def test_unquoted_decimal_commas_and_a_missing_header_lose_no_column(analyze):
         assert analysis["files"][0]["peaks"]["power_w"] == 140.44 and advice in analysis["text"]
 
 
-@pytest.mark.parametrize(("silent_rows", "answer"), [(1, "none"), (19, "none"), (20, "lost")])
+@pytest.mark.parametrize(("silent_rows", "answer"), [(1, "unknown"), (19, "unknown"), (20, "lost")])
 def test_a_card_that_answers_again_soon_was_not_lost(analyze, silent_rows, answer):
     silence = [f"02.{row:03}, 0, [Unknown Error], [Unknown Error]" for row in range(silent_rows)]
     assert analyze(table("01.120, 0, 100 W, 180 W", *silence, "03.120, 0, 100 W, 180 W"))["failure"]["answer"] == answer
 
 
-@pytest.mark.parametrize(
-    ("uuid", "target"),
-    [("GPU-1 && echo hi", "-i 1`"), ("GPU-01234567-0123-0123-0123-0123456789ab", "-i GPU-01234567-0123")],
-)
-def test_only_a_true_uuid_enters_a_command(analyze, uuid, target):
+@pytest.mark.parametrize("uuid", ["GPU-1 && echo hi", "GPU-01234567-0123-0123-0123-0123456789ab"])
+def test_a_command_names_its_card_by_number(analyze, uuid):
     rows = ["01.120, 0, GPU-0, 100 W, 180 W", f"01.125, 1, {uuid}, 100 W, 180 W"]
     text = analyze(table(*rows, LOST, header="timestamp, index, uuid, power.draw, power.limit"))["text"]
-    assert f"-pl 149 {target}" in text and "echo" not in text
+    assert "-pl 149 -i 1`" in text and uuid not in text
 
 
 def test_a_laptop_is_advised_a_clock_limit(analyze):

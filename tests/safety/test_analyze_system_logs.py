@@ -24,6 +24,7 @@ LOADING = "[    5.000000] NVRM: loading NVIDIA UNIX x86_64 Kernel Module  590.10
         (xid(119, "Timeout") + recovery("GPU Reset Required"), "lost", "Xid 119"),
         (xid(119, "Timeout"), "driver_timeout", "Xid 119"),
         (xid(31, "MMU Fault"), "fatal_error", "Xid 31"),
+        ("Jun 11 22:05:31 box kernel: NVRM: Assertion failed: [NV_ERR_GPU_IS_LOST] (0x0F)\n", "lost", "22:05:31"),
         (xid(9999), "unknown", "Xid 9999"),
         (xid(79) + LOADING + xid(13, stamp="[ 4001.000000]"), "fatal_error", "latest of 2"),
         (xid(13, stamp="[ 100.000000]") + xid(79), "lost", "latest of 2"),
@@ -71,11 +72,22 @@ EXPORTS = {
         'Error,5/23/2026 {2},{0},{1},None,"Details:\n\n{3}"\n',
     ),
     "tabs": ("Level\tDate and Time\tSource\tEvent ID\tTask Category\n", "Error\t5/23/2026 {2}\t{0}\t{1}\tNone\t{3}\n"),
+    "german": (
+        "",
+        "Protokollname: System\nQuelle:  {0}\nDatum:  23.05.2026 {2}\nEreignis-ID:  {1}\nBeschreibung:\n{3}\n",
+    ),
+    "french": (
+        "",
+        "Nom du journal\xa0:System\nSource\xa0:  {0}\nDate\xa0:  23/05/2026 {2}\nID de l'événement\xa0:{1}\n{3}\n",
+    ),
+    "chinese": ("", "日志名称:  System\n来源:  {0}\n日期:  2026/5/23 {2}\n事件 ID:  {1}\n描述:\n{3}\n"),
+    "russian-csv": ("Уровень;Дата и время;Источник;Код события\n", "Ошибка;23.05.2026 {2};{0};{1};Нет;{3}\n"),
     "xml": ("<?xml version='1.0'?>\n<Events>", XML),
     "xml-on-one-line": ("<Events>", XML.replace("{line}", "")),
 }
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("export", EXPORTS)
 def test_windows_events_however_they_are_exported(analyze, export):
     start, form = EXPORTS[export]
@@ -83,10 +95,25 @@ def test_windows_events_however_they_are_exported(analyze, export):
         ([BUG_CHECK, TDR, UNRELATED], "reboot", "The driver timed out at 2026-05-23 18:00:40"),
         ([TDR], "driver_timeout", "nvlddmkm event 153"),
         ([POWER_CUT], "reboot", "Nothing shows whether the card failed first"),
-        ([UNRELATED], "none", "no lost GPU"),
+        ([UNRELATED], "unknown", "Nothing in them shows a card that works"),
     ]:
         failure = analyze(start + "".join(form.format(*event, line="\n") for event in events))["failure"]
         assert failure["answer"] == answer and said in failure["text"] and "latest of" not in failure["text"]
+
+
+@pytest.mark.parametrize(
+    ("time", "said"),
+    [
+        *((f"8:13:55{half}", "at 2026-09-14 20:13:55") for half in (" p.m.", " p. m.", "pm", "\u202fPM")),
+        ("12:13:55 a.m.", "at 2026-09-14 00:13:55"),
+        ("8:13:55 μμ", "at an unknown time"),
+        ("오후 8:13:55", "at an unknown time"),
+    ],
+)
+def test_an_afternoon_is_never_taken_for_a_morning(analyze, time, said):
+    event = f"TimeCreated : 2026-09-14 {time}\nProviderName : Display\nId : 4101\nMessage : nvlddmkm hung"
+    failure = analyze(event)["failure"]
+    assert failure["answer"] == "driver_timeout" and said in failure["text"]
 
 
 def test_a_crash_that_windows_logs_at_the_next_start_is_laid_on_the_render_that_stops(analyze):
@@ -118,7 +145,8 @@ def test_crash_dump_summaries(analyze, text, answer, said):
     ("sensors", "answer", "said"),
     [
         ("ERR!  ERR! ERR!     N/A  /  N/A ", "lost", "GPU 1 (NVIDIA GeForce RTX 5080) was lost"),
-        ("ERR!   61C   P0     300W /  360W", "none", "no lost GPU"),
+        ("ERR!   61C   P0     300W /  360W", "unknown", "ERR!"),
+        (" 45%   61C   P0     300W /  360W", "none", "no lost GPU"),
     ],
 )
 def test_nvidia_smis_boxed_table(analyze, sensors, answer, said):
@@ -134,15 +162,17 @@ def test_nvidia_smis_boxed_table(analyze, sensors, answer, said):
     assert failure["answer"] == answer and said in failure["text"]
 
 
+@pytest.mark.parametrize("mark", ".,")
 @pytest.mark.parametrize(
-    ("watts", "answer", "last"), [((250, 301, 0, 0), "probably_lost", "18:00:01"), ((9, 0, 0, 9), "none", "18:00:03")]
+    ("watts", "answer", "last"),
+    [((250, 301, 0, 0), "probably_lost", 1), ((9, 0, 0, 9), "unknown", 3), ((250, 301), "none", 1)],
 )
-def test_a_gpu_z_log_that_ends_in_zeros(analyze, watts, answer, last):
+def test_a_gpu_z_log_that_ends_in_zeros(analyze, watts, answer, last, mark):
     rows = [
-        f"2026-05-23 18:00:0{second} , {9 * value}.0 , {value // 4}.0 , {value}.0 ,"
+        f"2026-05-23 18:00:0{second} , {9 * value}.0 , {value // 4}.0 , 14982 , {value}.0 ,".replace(".", mark)
         for second, value in enumerate(watts)
     ]
-    header = "    Date    , GPU Clock [MHz] , GPU Temperature [°C] , Board Power Draw [W] ,"
+    header = "    Date    , GPU Clock [MHz] , GPU Temperature [°C] , Memory Used [MB] , Board Power Draw [W] ,"
     analysis = analyze("\r\n".join([header, *rows, ""]), encoding="cp1252")
-    assert analysis["failure"]["answer"] == answer and f"last answered at 2026-05-23 {last}" in analysis["text"]
+    assert analysis["failure"]["answer"] == answer and f"answered at 2026-05-23 18:00:0{last}" in analysis["text"]
     assert analysis["files"][0]["peaks"]["power_w"] == max(watts)

@@ -5,6 +5,8 @@ import sys
 import pytest
 from fake_gpu import ROOT
 
+pytestmark = pytest.mark.windows
+
 
 @pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe is an invalid argument there")
 @pytest.mark.parametrize("unbuffered", ["", "1"])
@@ -42,3 +44,18 @@ def test_the_commands_that_need_no_torch_do_not_import_it(gpu):
         say("torch" in sys.modules)
     """
     assert gpu.run(script) == [False]
+
+
+def test_an_attention_call_imports_no_diagnostics(gpu):
+    pytest.importorskip("torch")
+    script = """
+import os, sys, torch
+sys.path.insert(0, os.getcwd())  # A portable Python leaves it out.
+import keel_attention
+from keel_attention.call import layouts
+layouts.gpu_index = lambda tensor: 0
+keel_attention.attention(*torch.ones(3, 1, 2, 16, 64), backend="int8")
+print(*sys.modules)
+"""
+    modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, env=gpu.env, text=True).split()
+    assert "keel_attention.safety.gate" in modules and "keel_attention.diagnostics" not in modules

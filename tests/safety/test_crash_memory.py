@@ -6,7 +6,7 @@ import pytest
 from fake_gpu import card
 
 RENDER = "safety.begin_prompt(); safety.note_node('KSampler #3'); say(launch()); input(); safety.end_prompt()"
-NEXT_RENDER = "safety.begin_prompt(); say(guarded()); say(' '.join(safety.notices())); safety.end_prompt()"
+NEXT_RENDER = "safety.begin_prompt(); say(guarded()); say(' '.join(report.notices())); safety.end_prompt()"
 TORCH_700 = "CUDA error: an illegal memory access was encountered\\nCUDA kernel errors might be asynchronously reported"
 SAY_FAULT = """
         try:
@@ -23,6 +23,7 @@ def interrupt(gpu, script=RENDER, how="kill"):
         getattr(process, how)()
 
 
+@pytest.mark.windows
 def test_a_lost_card_costs_one_render_until_reset(gpu):
     backend, fault = gpu.run("""
         safety.begin_prompt()
@@ -41,10 +42,10 @@ def test_a_lost_card_costs_one_render_until_reset(gpu):
     *renders, message, lifted = gpu.run("""
         def render():
             with safety.recording("render"):
-                say([attend(), " ".join(safety.notices())])
+                say([attend(), " ".join(report.notices())])
         render(); render()
         verdicts = {path: path.read_bytes() for path in safety.home().glob("verdicts/*")}
-        say(safety.reset())
+        say(safety.reset()[1])
         for path, content in verdicts.items():  # Spares a second self-test.
             path.write_bytes(content)
         render()
@@ -100,11 +101,13 @@ def test_error_700_asks_for_a_restart_and_then_means_safe_mode(gpu, failure):
     assert backend is True and "CUDA error 700" in notice
 
 
+@pytest.mark.oldest_torch
 def test_a_repeated_call_asks_the_gate_each_time(gpu):
     script = """
         import torch
-        from keel_attention import attend, call
-        call.gpu_index = lambda tensor: 0
+        from keel_attention import attend
+        from keel_attention.call import layouts
+        layouts.gpu_index = lambda tensor: 0
         q = torch.randn(1, 2, 64, 64)
         def in_int8():
             try:
@@ -138,7 +141,7 @@ def test_an_error_that_names_no_card_is_laid_on_the_one_that_has_it(gpu):
         safety.begin_prompt(); launch(0); launch(1)
         make("faulted", 1); make("faulted", 2); make("idle", 2)
         safety.note_log('{TORCH_700}')
-        say([device["verdict"]["state"] == "faulted" for device in safety.report().data["devices"]])
+        say([device["verdict"]["state"] == "faulted" for device in report.build().data["devices"]])
     """
     assert gpu.run(script) == [[False, True, False]]
 
@@ -154,9 +157,10 @@ def test_an_incident_names_a_foreign_kernel_and_spares_the_other_card(gpu):
     assert spared is None and "safe mode" in blamed
     verdict = gpu.device(1)["verdict"]
     assert "comfy kitchen" in verdict["text"]
-    assert f"nvidia-smi -pl 150 -i {gpu.device(1)['uuid']}" in " ".join(verdict["next_steps"])
+    assert "nvidia-smi -pl 150 -i 0`" in " ".join(verdict["next_steps"])
 
 
+@pytest.mark.windows
 def test_a_killed_process_is_reported_once_and_not_penalised(gpu):
     interrupt(gpu)
     backend, notice = gpu.run(NEXT_RENDER)
@@ -165,6 +169,7 @@ def test_a_killed_process_is_reported_once_and_not_penalised(gpu):
     assert gpu.run(NEXT_RENDER) == [False, ""]
 
 
+@pytest.mark.windows
 def test_a_marker_that_outlives_a_reboot_means_safe_mode(gpu):
     interrupt(gpu)
     gpu.reboot()
@@ -190,6 +195,7 @@ def test_a_closed_console_is_not_penalised_even_after_a_reboot(gpu):
     assert list(gpu.home.glob("markers/*")) == []
 
 
+@pytest.mark.windows
 def test_a_process_that_died_with_its_card_is_an_incident_before_any_reboot(gpu):
     interrupt(gpu)
     gpu.make("lost")
@@ -200,6 +206,7 @@ def test_a_process_that_died_with_its_card_is_an_incident_before_any_reboot(gpu)
     assert gpu.run(NEXT_RENDER)[0] is True
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("ending", ["safety.end_prompt()", "safety.end_prompt('CUDA error: out of memory')", "pass"])
 def test_cancel_an_ordinary_error_and_an_orderly_exit_are_nothing(gpu, ending):
     gpu.run(f"safety.begin_prompt(); launch(); {ending}")
@@ -208,6 +215,7 @@ def test_cancel_an_ordinary_error_and_an_orderly_exit_are_nothing(gpu, ending):
     assert gpu.json("report")["last_incident"] is None
 
 
+@pytest.mark.windows
 def test_a_second_live_process_is_nothing(gpu):
     with gpu.start(RENDER) as first:
         first.stdout.readline()
@@ -219,6 +227,7 @@ def test_a_second_live_process_is_nothing(gpu):
     assert gpu.json("report")["last_incident"] is None
 
 
+@pytest.mark.windows
 def test_a_reset_from_a_shell_reaches_a_running_host(gpu):
     interrupt(gpu)
     gpu.reboot()
@@ -228,6 +237,7 @@ def test_a_reset_from_a_shell_reaches_a_running_host(gpu):
         assert json.loads(host.communicate("\n")[0]) is False
 
 
+@pytest.mark.windows
 def test_an_incident_in_another_process_reaches_a_running_host(gpu):
     script = "say(guarded()); input(); safety.begin_prompt()\nwith safety.unguarded(): guarded()\nsay(guarded())"
     with gpu.start(script) as host:
@@ -251,7 +261,7 @@ def test_recording_opens_a_prompt_only_when_none_is_open(gpu):
                 make("faulted")
                 raise RuntimeError('{TORCH_700}')
         except RuntimeError:
-            incident = safety.report().data["last_incident"]
+            incident = report.build().data["last_incident"]
             say([markers(), incident["activity"], incident["safe_mode"]])
     """) == [1, 1, 0, [0, "tuning", True]]
 
@@ -292,6 +302,7 @@ SHUTDOWN, SIGN_OUT = ("EventLog", 6006), ("Microsoft-Windows-Winlogon", 7002)
 CRASH, OTHER = ("Microsoft-Windows-Kernel-Power", 41), ("nvlddmkm", 13)
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize(
     ("events", "safe_mode"),
     [([SHUTDOWN, CRASH], False), ([SIGN_OUT], False), ([OTHER, CRASH, SHUTDOWN], True), ([], True)],

@@ -9,10 +9,12 @@ import sys
 import time
 
 import pytest
-from fake_gpu import card
+from fake_gpu import ROOT, card
+
+from keel_attention.safety.child import Child
 
 KILLED = "safety.begin_prompt(); launch(); await_samples(1); os._exit(0)"
-ASK_NO_MORE = "safety.state.sampler()._lock.acquire()"  # From then on, only the sampler can see a loss.
+ASK_NO_MORE = "safety.state.monitor()._lock.acquire()"  # From then on, only the monitor process can see a loss.
 PAST_THE_AFTERMATH = 3.2  # In seconds.
 
 
@@ -23,11 +25,12 @@ def wait_for(condition):
         time.sleep(0.1)
 
 
+@pytest.mark.windows
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of loaded libraries")
 def test_nvml_is_never_loaded_into_the_host(gpu):
     (power, libraries) = gpu.run("""
         safety.begin_prompt(); launch(); safety.note_log("VRAM Allocation failed"); safety.end_prompt()
-        say(safety.report().data["devices"][0]["power_w"]); say(open("/proc/self/maps").read())
+        say(report.build().data["devices"][0]["power_w"]); say(open("/proc/self/maps").read())
     """)
     assert power == 140 and "libcuda" in libraries and "libnvidia-ml" not in libraries
 
@@ -35,13 +38,13 @@ def test_nvml_is_never_loaded_into_the_host(gpu):
 @pytest.mark.parametrize(("trouble", "noted"), [("silent", None), ("hanging", "no answer"), ("crashing", "crashed")])
 def test_nvml_in_trouble_is_no_loss_until_cuda_agrees(gpu, trouble, noted):
     guarded, events, kind = gpu.run(f"""
-        vars(sampler).update(USUAL_LIMITS)
+        vars(monitor).update(USUAL_LIMITS)
         safety.begin_prompt(); launch(); make({trouble!r})
         safety.note_log("VRAM Allocation failed")
         await_samples(22)
-        say(guarded()); say(safety.flight()["events"])
+        say(guarded()); say(history.flight()["events"])
         make("lost")
-        while not any(event["type"] == "lost" for event in safety.flight()["events"]):
+        while not any(event["type"] == "lost" for event in history.flight()["events"]):
             time.sleep(0.1)
         safety.end_prompt()
         say(await_incident()["kind"])
@@ -51,25 +54,37 @@ def test_nvml_in_trouble_is_no_loss_until_cuda_agrees(gpu, trouble, noted):
     assert kind == "device_lost"
 
 
+def test_a_child_does_not_work_in_keels_folder(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    child = Child("import os; report(os.getcwd())")
+    assert os.path.samefile(child.receive(120).strip(), os.path.dirname(sys.executable))
+
+
+def test_free_memory_is_nvmls_or_unknown(gpu):
+    script = "say(safety.free_memory(0)); say(safety.free_memory(1)); make('mute'); say(safety.free_memory(0))"
+    assert gpu.run(script) == [7 << 30, None, None]
+
+
 def test_a_host_that_stands_still_does_not_blame_nvml(gpu):
     (flight,) = gpu.run("""
-        sampler.SAMPLE_SECONDS = 6
+        monitor.SAMPLE_SECONDS = 6
         safety.begin_prompt(); make("hanging")
         time.sleep(0.5)  # For a request to go out.
         make("hanging", on=False); stand_still(6)
         await_samples(2)
-        say(safety.flight())
+        say(history.flight())
     """)
     assert flight["events"] == [] and {sample["power_w"] for sample in flight["samples"]} == {140}
 
 
-def test_a_sampler_that_crashed_is_started_again(gpu):
+@pytest.mark.windows
+def test_a_monitor_that_crashed_is_started_again(gpu):
     assert gpu.run("""
-        sampler.RESTART_SECONDS = 0
+        monitor.RESTART_SECONDS = 0
         safety.begin_prompt(); make("crashing")
-        say(safety.report().data["problems"][0].partition(" (")[0])
+        say(report.build().data["problems"][0].partition(" (")[0])
         make("crashing", on=False)
-        while safety.report().data["devices"][0].get("power_w") != 140:
+        while report.build().data["devices"][0].get("power_w") != 140:
             time.sleep(0.1)
     """)[0].startswith("The cards' sensors cannot be read")
 
@@ -95,6 +110,7 @@ def assert_a_loss_is_recorded(gpu, record):
     assert (incident["kind"], incident["safe_mode"]) == ("device_lost", True)
 
 
+@pytest.mark.windows
 def test_a_loss_that_follows_the_death_of_the_process_is_recorded(gpu):
     gpu.run(f"safety.begin_prompt(); launch(); await_samples(1); {ASK_NO_MORE}; make('lost'); os._exit(0)")
     (record,) = gpu.home.glob("records/*")
@@ -102,7 +118,7 @@ def test_a_loss_that_follows_the_death_of_the_process_is_recorded(gpu):
     assert json.loads(next(line for line in record.read_bytes().splitlines() if b'"lost"' in line))["aftermath"]
 
 
-def test_a_loss_counts_though_the_sampler_was_held_up_for_the_whole_aftermath(gpu):
+def test_a_loss_counts_though_the_monitor_was_held_up_for_the_whole_aftermath(gpu):
     gpu.fit(card(), card())
     gpu.run(f"safety.begin_prompt(); launch(); {ASK_NO_MORE}; make('hanging', 1); os._exit(0)")
     (record,) = gpu.home.glob("records/*")

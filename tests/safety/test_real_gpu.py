@@ -35,13 +35,14 @@ import json, sys, torch
 sys.path.insert(0, sys.argv[1])
 import keel_attention
 from keel_attention import errors, safety
+from keel_attention.diagnostics import report
 q = torch.randn(1, 2, 2000, 64, device="cuda", dtype=torch.bfloat16)
 try:
     keel_attention.attention(q, q, q, backend="int8", kernel="portable_64")
 except errors.Unsupported as refusal:
     result = keel_attention.attend(q, q, q, backend="int8", kernel="portable_64")
     close = torch.allclose(result, torch.nn.functional.scaled_dot_product_attention(q, q, q), atol=0.05)
-    print(json.dumps([str(refusal), close, safety.report().data["devices"][0]["kernels"]]))
+    print(json.dumps([str(refusal), close, report.build().data["devices"][0]["kernels"]]))
 """
 
 
@@ -55,7 +56,8 @@ def test_the_probe_agrees_with_torch_and_every_kernel_passes(tmp_path):
     print(python(tmp_path, ROOT / "keel.py", "report").decode())
     print(f"GPU time of the self-test: {sum(each.get('gpu_ms', 0) for each in device['kernels'].values()):.0f} ms")
     card = torch.cuda.get_device_properties(0)
-    assert device["uuid"] == f"GPU-{card.uuid}"
+    assert str(card.uuid) not in json.dumps(device)
+    assert any(tmp_path.glob(f"verdicts/GPU-{card.uuid}_*.json"))
     assert (device["name"], device["capability"]) == (card.name, f"sm_{card.major}{card.minor}")
     assert device["state"] == "ok" and 0 < device["temperature_c"] < 110
     assert {each["state"] for each in device["kernels"].values()} == {"passed"}
@@ -95,9 +97,10 @@ QUOTE_THEN_FAULT = """
 import json, sys, torch
 sys.path.insert(0, sys.argv[1])
 from keel_attention import safety
+from keel_attention.diagnostics import report
 def verdict():
     safety.note_log("CUDA error: device-side assert triggered")
-    return safety.report().data["devices"][0]["verdict"]["text"]
+    return report.build().data["devices"][0]["verdict"]["text"]
 ones = torch.ones(4, device="cuda")
 safety.begin_prompt()
 quoted = verdict()

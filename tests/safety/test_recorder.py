@@ -5,6 +5,7 @@ import pytest
 AIMDO = "safety.note_log('aimdo: src/model-vbar.c:403:ERROR:VRAM Allocation failed')"
 
 
+@pytest.mark.windows
 def test_the_record_holds_samples_and_what_was_going_on(gpu):
     (flight,) = gpu.run("""
         safety.begin_prompt()
@@ -12,7 +13,7 @@ def test_the_record_holds_samples_and_what_was_going_on(gpu):
         attend()
         await_samples(3)
         safety.end_prompt()
-        say(safety.flight())
+        say(history.flight())
     """)
     assert [event["type"] for event in flight["events"]] == ["node", "attention", "int8", "end"]
     assert flight["samples"][0] | {"seconds": 0} == {
@@ -51,6 +52,7 @@ def test_a_card_that_reports_nothing_is_not_taken_for_lost_from_the_start(gpu):
     assert (analysis["failure"]["answer"], analysis["int8_launched"]["answer"]) == ("lost", "yes")
 
 
+@pytest.mark.windows
 def test_a_long_record_is_bounded_and_still_knows_of_the_first_launch(gpu):
     gpu.run("""
         safety.begin_prompt()
@@ -67,6 +69,7 @@ def test_a_long_record_is_bounded_and_still_knows_of_the_first_launch(gpu):
         assert "the record's start was dropped" in analysis["aimdo_order"]["text"]
 
 
+@pytest.mark.windows
 def test_old_records_go_but_an_incidents_stays(gpu):
     gpu.run("safety.begin_prompt(); launch(); gate.note_fault(0, 700)")
     (kept,) = gpu.home.glob("records/*")

@@ -7,13 +7,18 @@ import pytest
 from fake_gpu import ROOT, card
 
 from keel_attention import native
-from keel_attention.safety import privacy
+from keel_attention.diagnostics import privacy
 from keel_attention.safety.fatal_errors import FATAL_ERRORS
 
-NO_MODULE = "from keel_attention import cli, native; native._import = lambda: (None, 'is missing')\n"
+NO_MODULE = """
+from keel_attention import native
+from keel_attention.diagnostics import analysis
+native._import = lambda: (None, "is missing")
+"""
 LOSS = "safety.begin_prompt(); safety.note_node('KSampler #3'); launch(); make('lost'); safety.end_prompt()"
 
 
+@pytest.mark.windows
 def test_the_probe_reports_what_the_card_does_and_unknown_for_the_rest(gpu):
     device = gpu.device()
     expected = {
@@ -28,6 +33,14 @@ def test_the_probe_reports_what_the_card_does_and_unknown_for_the_rest(gpu):
     assert text.startswith("GPU 0 (NVIDIA GeForce RTX 5060 Ti): Ready")
     assert device["size_rule"]["summary"] in text
     assert all(part in text for part in ("range 150 W to 198 W", "replays unknown", "power cap", "610.88"))
+
+
+@pytest.mark.parametrize(
+    ("condition", "key", "value"), [("laptop", "power_limit_w", 115), ("old-nvml", "temperature_c", 78)]
+)
+def test_a_value_that_only_another_nvml_function_gives(gpu, condition, key, value):
+    gpu.make(condition)
+    assert gpu.device()[key] == value
 
 
 def test_a_card_that_reports_nothing_is_unknown_and_not_lost(gpu):
@@ -58,11 +71,12 @@ def test_a_driver_that_is_too_old_is_told_the_version_it_needs(gpu):
     assert verdict["state"] == "unsupported" and "580" in verdict["text"]
 
 
+@pytest.mark.windows
 def test_no_gpu_is_an_ordinary_answer(untested):
     untested.fit(init_error=100)
     result = untested.cli("report")
     assert result.returncode == 0 and result.stdout.startswith("No NVIDIA GPU") and "610.88" in result.stdout
-    assert untested.run("safety.start_self_tests(); safety.begin_prompt(); say(safety.notices())") == [[]]
+    assert untested.run("safety.start_self_tests(); safety.begin_prompt(); say(report.notices())") == [[]]
 
 
 def test_a_shell_sees_what_the_last_render_used(gpu):
@@ -78,10 +92,11 @@ def test_a_shell_sees_what_the_last_render_used(gpu):
 
 def test_a_comparison_shows_figures_or_why_there_are_none(gpu):
     rows = [{"backend": "int8", "ms": 1.5, "error": 0.0165}, {"backend": "sage", "note": "out of memory"}]
-    (text,) = gpu.run(f"say(safety.report(comparison={rows}).text)")
+    (text,) = gpu.run(f"say(report.build(comparison={rows}).text)")
     assert "1.5 ms, error 1.65%" in text and "out of memory" in text
 
 
+@pytest.mark.windows
 def test_the_report_names_no_user_and_no_home(gpu):
     home = gpu.folder / "Zoë Smith"
     home.write_text("a file in the way", encoding="utf-8")
@@ -89,11 +104,23 @@ def test_the_report_names_no_user_and_no_home(gpu):
     (report,) = gpu.run(r"""
         safety.begin_prompt()
         gate.note_call(0, "pytorch", None, (), 0, r"no C:\Users\bob\x.pyd, /mnt/Zo" + "\xeb Smith/y")
-        report = safety.report({"ComfyUI": "/home/carol/ComfyUI"})
-        say(report.text + json.dumps(report.data))
+        built = report.build({"ComfyUI": "/home/carol/ComfyUI"})
+        say(built.text + json.dumps(built.data))
     """)
     assert "cannot write" in report
     assert not any(private in report for private in ("Smith", "bob", "carol", gpu.folder.name))
+
+
+def test_nothing_that_users_post_holds_a_cards_uuid(gpu):
+    gpu.fit(card(), card())
+    gpu.run(LOSS)
+    gpu.reboot()
+    next(gpu.home.glob("verdicts/*")).write_text("{", encoding="utf-8")  # Its name holds the UUID.
+    report, analysis = (
+        gpu.cli(command).stdout + gpu.cli(command, "--json").stdout for command in ("report", "analyze")
+    )
+    assert "is damaged" in report and "is missing since" not in report
+    assert all("abab" not in text and "-pl 150 -i 1`" in text for text in (report, analysis))
 
 
 def test_without_the_native_module_every_call_still_answers(untested):
@@ -103,15 +130,15 @@ def test_without_the_native_module_every_call_still_answers(untested):
             raise errors.NativeUnavailable("Run install.py.")
         native.load = missing
         safety.start_self_tests(); safety.wait_for_self_tests(0); safety.begin_prompt(); safety.note_log("x")
-        safety.note_node("x"); safety.end_prompt(); safety.notices(); safety.usage(); safety.flight(); safety.reset()
-        say(safety.report().text); say(safety.safe_mode_reason(0))
+        safety.note_node("x"); safety.end_prompt(); report.notices(); safety.usage(); history.flight(); safety.reset()
+        say(report.build().text); say(safety.safe_mode_reason(0))
     """)
     assert text.startswith("PyTorch attention only. Run install.py.") and reason is None
 
 
 def test_without_the_native_module_the_report_and_analyze_still_read_the_folder(gpu):
     gpu.run(LOSS)
-    text, analysis = gpu.run(NO_MODULE + "say(safety.report().text); say(safety.analysis.analyze([]))")
+    text, analysis = gpu.run(NO_MODULE + "say(report.build().text); say(analysis.analyze([]))")
     assert "stopped answering in KSampler #3" in text.partition("\n")[0]
     assert "install.py" in text and "calls on comfy kitchen: 1" in text
     assert (analysis["failure"]["answer"], analysis["int8_launched"]["answer"]) == ("lost", "yes")
@@ -120,7 +147,7 @@ def test_without_the_native_module_the_report_and_analyze_still_read_the_folder(
 def test_without_the_native_module_a_render_that_was_cut_short_gets_no_all_clear(gpu):
     gpu.run("safety.begin_prompt(); launch(); os._exit(0)")
     gpu.reboot()
-    text, analysis = gpu.run(NO_MODULE + "say(safety.report().text); say(safety.analysis.analyze([]))")
+    text, analysis = gpu.run(NO_MODULE + "say(report.build().text); say(analysis.analyze([]))")
     assert "was cut short" in text and analysis["failure"]["answer"] == "unknown"
 
 
@@ -168,6 +195,7 @@ def test_the_printed_commands_run_when_pasted(gpu, folder):
         assert "--seconds" in subprocess.check_output(printed + " --help", shell=True, env=gpu.env, encoding="utf-8")
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize(
     ("path", "printed"),
     [

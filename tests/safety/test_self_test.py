@@ -13,6 +13,7 @@ def forget(gpu, *kernels):
     path.write_text(json.dumps(stored), encoding="utf-8")
 
 
+@pytest.mark.windows
 def test_a_sound_card_runs_and_passes_every_kernel(first_start, kernels):
     device = first_start.device()
     assert device["verdict"]["state"] == "ready"
@@ -20,6 +21,7 @@ def test_a_sound_card_runs_and_passes_every_kernel(first_start, kernels):
     assert all(result["loads"] and 0 < result["error_percent"] < 4 for result in device["kernels"].values())
 
 
+@pytest.mark.windows
 def test_a_later_start_launches_nothing(gpu):
     assert gpu.run("safety.start_self_tests(); safety.wait_for_self_tests(0); say(attend())") == ["int8"]
     assert gpu.launches() == set()
@@ -61,6 +63,26 @@ def test_a_faulty_kernel_is_refused_alone_and_never_launched_again(gpu, kernels,
     assert report["last_incident"] is None
 
 
+@pytest.mark.parametrize(
+    ("stage", "fault", "reason"),
+    [
+        ("pilot_64", "idle", ""),
+        ("ladder", "idle", "where few matter"),
+        ("average_64", "idle", ""),
+        ("moments_64", "idle", "first-order term"),
+        ("rank_64", "reversed", ""),
+        ("cut", "optimistic", "estimated an error of 0."),
+        ("halve", "large", "CUDA error 701"),
+    ],
+)
+def test_a_faulty_stage_of_routing_refuses_the_sparse_kernel(gpu, stage, fault, reason):
+    forget(gpu, "portable_64_sparse")
+    gpu.fit(card(faults={stage: fault}))
+    refusal, dense = gpu.run("say(gate.refusal(0, 'portable_64_sparse')); say(gate.refusal(0, 'portable_64'))")
+    assert "portable_64_sparse" in refusal and reason in refusal
+    assert dense is None
+
+
 def test_a_host_that_stands_still_does_not_blame_the_self_test(gpu, kernels):
     forget(gpu, kernels[0])
     assert gpu.run(f"""
@@ -74,6 +96,7 @@ def test_a_host_that_stands_still_does_not_blame_the_self_test(gpu, kernels):
     """) == [None]
 
 
+@pytest.mark.windows
 def test_a_card_that_crashes_on_everything_is_tried_only_three_times(untested, kernels):
     untested.fit(card(faults={"*": "crash"}))
     assert untested.cli("selftest").returncode == 1
@@ -83,7 +106,7 @@ def test_a_card_that_crashes_on_everything_is_tried_only_three_times(untested, k
 
 def test_crashes_before_a_reset_from_a_shell_do_not_count_after_it(untested):
     untested.fit(card(faults={"*": "crash"}))
-    script = "say(attend()); input(); safety.begin_prompt(); attend(); say(safety.report().data['devices'][0])"
+    script = "say(attend()); input(); safety.begin_prompt(); attend(); say(report.build().data['devices'][0])"
     with untested.start(script) as host:
         assert json.loads(host.stdout.readline()) == "pytorch"
         untested.cli("reset")
@@ -94,7 +117,7 @@ def test_crashes_before_a_reset_from_a_shell_do_not_count_after_it(untested):
 
 def test_a_reset_after_a_passed_test_blames_no_child(gpu, kernels):
     forget(gpu, kernels[0])
-    (text,) = gpu.run("safety.wait_for_self_tests(0); safety.reset(); say(safety.report().text)")
+    (text,) = gpu.run("safety.wait_for_self_tests(0); safety.reset(); say(report.build().text)")
     assert "Not tested yet: the self-test has not run" in text
 
 
@@ -114,7 +137,7 @@ def test_a_card_that_cannot_be_tested_now_is_tried_again_at_the_next_prompt(gpu,
     gpu.make(condition)
     refusal, state, later = gpu.run(f"""
         say(gate.refusal(0, {kernels[0]!r}))
-        say(safety.report().data["devices"][0]["verdict"]["state"])
+        say(report.build().data["devices"][0]["verdict"]["state"])
         make({condition!r}, on=False)
         safety.begin_prompt()
         say(gate.refusal(0, {kernels[0]!r}))
@@ -123,6 +146,7 @@ def test_a_card_that_cannot_be_tested_now_is_tried_again_at_the_next_prompt(gpu,
     assert (state, later) == ("untested", None)
 
 
+@pytest.mark.windows
 def test_a_child_that_cannot_start_is_no_failure(untested, kernels):
     (refusal,) = untested.run(f"sys.executable += '-gone'; say(gate.refusal(0, {kernels[0]!r}))")
     assert "not tested yet" in refusal and "could not start" in refusal
@@ -136,6 +160,7 @@ def test_other_output_of_the_child_is_not_taken_for_a_report(gpu, kernels):
     ]
 
 
+@pytest.mark.windows
 def test_waiting_shows_progress_and_can_be_cancelled(gpu, kernels):
     forget(gpu, *kernels[:2])
     first, state = gpu.run("""
@@ -146,11 +171,12 @@ def test_waiting_shows_progress_and_can_be_cancelled(gpu, kernels):
             safety.wait_for_self_tests(0, cancel)
         except KeyboardInterrupt:
             safety.wait_for_self_tests(0)
-            say(safety.report().data["devices"][0]["verdict"]["state"])
+            say(report.build().data["devices"][0]["verdict"]["state"])
     """)
     assert (first, state) == ([0, 2], "ready")
 
 
+@pytest.mark.windows
 def test_leaving_during_the_self_test_leaves_no_verdict_and_no_marker(untested, kernels):
     untested.fit(card(faults={"*": "hang"}))
     untested.run("""
@@ -167,15 +193,15 @@ def test_leaving_during_the_self_test_leaves_no_verdict_and_no_marker(untested, 
 def test_safe_mode_off_runs_a_refused_kernel_and_warns(gpu, kernels):
     forget(gpu, *(kernel for kernel in kernels if "_64" in kernel))
     gpu.fit(card(faults={"*": "wrong"}))
-    guarded, forced, (warning, fallback) = gpu.run("""
+    guarded, forced, (warning,), unasked = gpu.run("""
         safety.begin_prompt()
         say(attend())
         with safety.unguarded():
             say(attend())
-        say(safety.notices())
+        say(report.notices(forced=True)); say(report.notices())
     """)
     assert (guarded, forced) == ("pytorch", "int8")
-    assert "safe_mode is off" in warning and "failed its self-test" in fallback
+    assert "safe_mode is off" in warning and "failed its self-test" in warning and unasked == []
 
 
 def test_the_dispatcher_passes_over_a_refused_kernel_and_then_gives_the_reason(gpu):
@@ -183,11 +209,12 @@ def test_the_dispatcher_passes_over_a_refused_kernel_and_then_gives_the_reason(g
     gpu.fit(card(faults={"portable_64": "wrong", "portable_64_precise": "700"}))
     chosen, reason = gpu.run("""
         import torch
-        from keel_attention import attention, call, routing
-        call.gpu_index = lambda tensor: 0
+        from keel_attention import attention
+        from keel_attention.call import layouts, route
+        layouts.gpu_index = lambda tensor: 0
         q = torch.randn(1, 2, 64, 64)
         attention(q, q, q, backend="int8")
-        say(list(routing.known.values())[-1].kernel)
+        say(list(route.known.values())[-1].kernel)
         try:
             attention(q, q, q, backend="precise")
         except errors.Unsupported as refusal:

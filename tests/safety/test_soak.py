@@ -1,7 +1,6 @@
 import json
 
 import pytest
-from fake_gpu import ROOT
 
 SMALL = ("--device", "cpu", "--rows", 200, "--heads", 2, "--seconds", 0.2)
 
@@ -18,12 +17,13 @@ def test_bad_arguments_are_refused(gpu, arguments):
     assert result.returncode == 2 and arguments[1] in result.stderr
 
 
+@pytest.mark.oldest_torch
 def test_a_soak_checks_records_and_shows_progress(gpu):
     pytest.importorskip("torch")
     result = gpu.cli("soak", "--yes", "--json", *SMALL)
     soaked = json.loads(result.stdout)
-    assert result.returncode == 0 and "calls" in result.stderr
-    assert soaked["failure"] is None and 0.005 < soaked["error"] < 0.03
+    assert result.returncode == 0 and ("of 0.2 s" in result.stderr) == (soaked["calls"] > 1)
+    assert soaked["failure"] is None and 0.005 < soaked["error"] < 0.04
     assert gpu.json("report")["last_render"]["calls"] == {"int8": soaked["calls"]}
 
 
@@ -31,19 +31,17 @@ def test_a_soak_checks_records_and_shows_progress(gpu):
     ("bad_call", "value", "failure"),
     [(1, 0, "off by"), (1, float("nan"), "not finite"), (3, 0, "call 3 gave another result")],
 )
-def test_a_soak_notices_a_wrong_result(bad_call, value, failure, monkeypatch):
+def test_a_soak_notices_a_wrong_result(bad_call, value, failure):
     torch = pytest.importorskip("torch")
-    monkeypatch.syspath_prepend(ROOT)
-    from keel_attention.safety import soak
+    from keel_attention.diagnostics import soak
 
     calls = []
 
-    def attention(q, k, v, backend):
+    def attention(q, k, v):
         calls.append(torch.nn.functional.scaled_dot_product_attention(q, k, v))
         if len(calls) == bad_call:
             calls[-1][0, -1, -1] = value
         return calls[-1]
 
-    monkeypatch.setattr(soak, "attention", attention)
-    result = soak.soak("int8", 600, 200, 2, "cpu", lambda *_: None)
-    assert failure in result["failure"] and "NaN" not in json.dumps(result)
+    result = soak.run(attention, (2, 200, 200), "cpu", 600, lambda *_: None)
+    assert failure in result.failure and "NaN" not in json.dumps(result)

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-RENDER = "safety.begin_prompt(); say(attend()); safety.end_prompt(); say(' '.join(safety.notices()))"
+pytestmark = pytest.mark.windows
+RENDER = "safety.begin_prompt(); say(attend()); safety.end_prompt(); say(' '.join(report.notices()))"
 CHECK = RENDER.replace("attend", "guarded")
 INCIDENT = "safety.begin_prompt(); launch(); gate.note_fault(0, 700)"
 KILLED = "safety.begin_prompt(); launch(); os._exit(0)"
@@ -100,7 +101,7 @@ def test_another_users_marker_still_counts(gpu):
         safety.state.probe()
         if os.getuid() == 0:
             os.setuid(65534)
-        say(guarded()); say(" ".join(safety.notices())); say(safety.reset()); say(guarded())
+        say(guarded()); say(" ".join(report.notices())); say(safety.reset()[1]); say(guarded())
         os._exit(0)
     """
     guarded, notice, reset, still_guarded = gpu.run(become_nobody)
@@ -123,12 +124,13 @@ def test_a_newer_keels_file_is_left_alone(gpu, folder):
     gpu.run(INCIDENT if folder == "incidents" else KILLED)
     (path,) = gpu.home.glob(f"{folder}/*.json")
     path.write_text('{"version": 2}', encoding="utf-8")
-    guarded, notice = gpu.run("safety.report(); " + CHECK)
+    guarded, notice = gpu.run("report.build(); " + CHECK)
     assert not guarded and "newer Keel" in notice
     gpu.cli("reset")
     assert path.read_text(encoding="utf-8") == '{"version": 2}'
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("folder", ["verdicts", "markers", "incidents"])
 @pytest.mark.parametrize("value", [3, "x", [[]], {"x": 1}])
 def test_values_of_the_wrong_type_are_survived(gpu, folder, value):
@@ -168,5 +170,23 @@ def test_a_full_disk_does_not_lose_an_incident_or_block_a_reset(gpu):
     gpu.reboot()
     assert gpu.run(FULL_DISK + CHECK)[0]
     assert gpu.run(CHECK)[0]
-    assert gpu.run(FULL_DISK + "say(safety.reset())")[0].startswith("Safe mode is lifted")
+    assert gpu.run(FULL_DISK + "say(safety.reset()[1])")[0].startswith("Safe mode is lifted")
     assert gpu.device()["verdict"]["state"] == "untested"
+
+
+@posix_only
+@pytest.mark.parametrize("steps_before", [0, 1, 2], ids=["from-the-start", "before-the-launch", "after-the-launch"])
+@pytest.mark.parametrize("ending", ["os._exit(0)", "gate.note_fault(0, 700)", "make('lost')"])
+def test_a_crash_on_a_full_disk_is_remembered(gpu, steps_before, ending):
+    steps = ["safety.begin_prompt(); ", "launch(); ", ending]
+    steps.insert(steps_before, FULL_DISK)
+    gpu.run("".join(steps))
+    gpu.reboot()
+    assert gpu.run("say(guarded()); say(safety.reset()[0]); say(guarded())") == [True, True, False]
+
+
+@posix_only
+def test_an_incident_is_written_out_once_there_is_room(gpu):
+    limit = "resource.setrlimit(resource.RLIMIT_FSIZE, ({}, -1))"
+    gpu.run(f"import resource; {limit.format(0)}; {INCIDENT}; {limit.format(-1)}; safety.begin_prompt()")
+    assert gpu.json("report")["last_incident"]["detail"] == "CUDA error 700"

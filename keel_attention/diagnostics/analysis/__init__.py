@@ -5,14 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import evidence
+from ...safety.state import refreshed_supervisor
+from .. import readers
 from ..advice import Facts
 from ..privacy import redact
-from ..state import informed_monitor
 from . import answers, case, own_record, timeline
 from .timeline import text
-
-__all__ = ["analyze", "text"]
 
 _FROM_THIS_MACHINE = ("name", "power_limit_w", "power_default_w", "power_min_w", "power_max_w")
 
@@ -20,7 +18,7 @@ _FROM_THIS_MACHINE = ("name", "power_limit_w", "power_default_w", "power_min_w",
 def _card_to_advise_on(found: case.Case) -> Facts:
     """The files' facts, and then this machine's if it has the same card."""
     facts = found.facts | {"clock_under_load_mhz": found.alive[1].get("clock_mhz") if found.alive else None}
-    if not found.failures or not (watch := informed_monitor()):
+    if not found.failures or not (watch := refreshed_supervisor()):
         return facts
     fitted = json.loads(watch.hardware())["devices"]
     key = next((key for key in ("uuid", "name") if key in facts), None)
@@ -30,12 +28,12 @@ def _card_to_advise_on(found: case.Case) -> Facts:
         same = [] if facts.keys() & {*_FROM_THIS_MACHINE} or facts.get("smi_index") else fitted
     if len(same) != 1:
         return facts
-    return {key: same[0].get(key) for key in (*_FROM_THIS_MACHINE, "uuid", "one_of_several")} | facts
+    return {key: same[0].get(key) for key in (*_FROM_THIS_MACHINE, "smi_index", "one_of_several")} | facts
 
 
 def analyze(paths: Sequence[Path], with_own_record: bool = False) -> dict[str, Any]:
     """The result is fit to post. Raises OSError or ValueError, naming the file."""
-    sources = evidence.read(paths)
+    sources = readers.read(paths)
     if with_own_record or not paths:
         sources += own_record.sources()
     found = case.build(sources)

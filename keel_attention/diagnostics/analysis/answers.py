@@ -1,11 +1,13 @@
 """The three questions. Each answer is what the files show, or that they cannot tell."""
 
+from itertools import pairwise
+
 from ... import command_line
+from ...safety.fatal_errors import UNKNOWN_ERROR
 from .. import advice
-from ..evidence.model import MEASURES, Event, Render, Source
-from ..evidence.timestamps import format_time
-from ..fatal_errors import UNKNOWN_ERROR
-from .case import Answer, Case
+from ..readers.model import MEASURES, Event, Render, Source
+from ..readers.timestamps import format_time
+from .case import Answer, Case, stopped_first
 
 _CANNOT_TELL = "These files cannot tell"
 
@@ -29,20 +31,29 @@ def _last_sign_of_life(case: Case) -> str:
     return f"It last answered {_when(case.alive[0])}" + (f" ({values})." if values else ".")
 
 
+def _shows_health(source: Source) -> bool:
+    """Whether a card answered, a render ended well, or the driver or ComfyUI started. Windows' events show none."""
+    well = (render.ended_well() or render.first.keys() & {"start", "process_died"} for render in source.renders)
+    return source.kind != "events" and bool(source.peaks or any(well))
+
+
 def _obstacles(case: Case) -> list[str]:
-    """Whatever stands in the way of an all-clear."""
+    """The all-clear needs evidence of health, with no complaint and nothing that was not understood."""
     found = []
     for source in case.sources:
-        doubts = [render.first["doubt"] for render in source.renders if "doubt" in render.first]
         cut = [render for render in source.renders if render.is_cut_short()]
-        if source.blind:
-            found.append(f"{source.name}: {source.notes[0]}.")
-        if doubts:
-            found.append(f"{source.name} shows trouble that Keel cannot place: {doubts[-1].text.rstrip('.')}.")
+        # A lost card can raise any error, so only its readings or a later render of the same process clear one.
+        last = [*(each for each, later in pairwise(source.renders) if "start" in later.first), source.render]
+        errors = [each.first["exception"] for each in last if "exception" in each.first and not source.peaks]
+        found += [f"{source.name} shows trouble: {each.text}." for each in [source.doubt, *errors[-1:]] if each]
+        if stopped_first(source.cards):
+            found.append(f"In {source.name}, one card's readings stop before the others'.")
+        found += [f"{source.name}: {note.rstrip('.')}." for note in source.notes]
         if cut:
             cause = "It is still running, the console was closed, or the process or the machine went down"
             found.append(f"{source.name} stops in the middle of a render, {_when(cut[-1].stop)}. {cause}.")
-    return found
+    healthy = any(map(_shows_health, case.sources))
+    return found if found or healthy else ["Nothing in them shows a card that works or a render that ends well."]
 
 
 def _no_failure(case: Case) -> dict[str, str]:
@@ -79,7 +90,7 @@ def _headline(case: Case) -> tuple[str, Event]:
         return f"The machine went down{proof}.{unclear}", sign
     if case.kind == "probably_lost":
         sign = next(each for each in case.signs if each.kind == "dead_sensors" or each.code == UNKNOWN_ERROR)
-        proof = "CUDA error 999, which a lost card gives, came" if sign.code else "all its readings fell to 0"
+        proof = "CUDA error 999, which a lost card gives, came" if sign.code else "its readings fell to 0"
         return f"The card was probably lost: {proof} {_when(sign.time)}.", sign
     what = f"The driver timed out: {sign.text}" if sign.kind == "timeout" else sign.text
     return f"{what} came {_when(sign.time)}. Nothing shows that the card itself was lost.", sign

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..evidence.model import AFTERMATH_SECONDS, SAME_FAILURE_SECONDS, SIGNS, Card, Event, Failure, Render, Source
-from ..fatal_errors import UNKNOWN_ERROR
+from ...safety.fatal_errors import UNKNOWN_ERROR
+from ..readers.model import AFTERMATH_SECONDS, SAME_FAILURE_SECONDS, SIGNS, Card, Event, Failure, Render, Source
 
 _NOTICING_SECONDS = 5  # How long after a render's end its failure may show elsewhere.
 _RECOVERY_SECONDS = 30  # A card that answers later than this after an error may have been rebooted.
@@ -66,10 +66,10 @@ def _latest_failure(sources: list[Source]) -> list[Failure]:
     return sorted([*chosen.values(), *untimed], key=lambda failure: (failure.late, sources.index(failure.source)))
 
 
-def _stopped_first(cards: list[Card]) -> Card | None:
+def stopped_first(cards: list[Card]) -> Card | None:
     """The card whose readings end clearly before the others'."""
     ends = sorted(((card.last_answer(math.inf) or (None,))[0] or math.inf, place) for place, card in enumerate(cards))
-    return cards[ends[0][1]] if ends[1][0] < math.inf and ends[1][0] - ends[0][0] > _NOTICING_SECONDS else None
+    return cards[ends[0][1]] if len(ends) > 1 and ends[0][0] + _NOTICING_SECONDS < ends[1][0] < math.inf else None
 
 
 def _find_card(case: Case) -> None:
@@ -83,7 +83,7 @@ def _find_card(case: Case) -> None:
         fitting = [card for card in source.cards if card.could_be(case.facts) and not card.mixed]
         if len(fitting) > 1:
             busy = [card for card in fitting if card in blamed] or [card for card in fitting if "int8" in card.facts]
-            fitting = busy[:1] or [card for card in [_stopped_first(fitting)] if card]
+            fitting = busy[:1] or [card for card in [stopped_first(fitting)] if card]
         for card in fitting:
             case.cards[source] = card
             case.facts = card.facts | case.facts

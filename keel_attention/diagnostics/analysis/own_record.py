@@ -1,10 +1,10 @@
 """The evidence that `analyze` takes from the state folder. No record ever stands in for another."""
 
-from .. import advice, evidence, history
+from ...safety.state import home
+from .. import advice, history, readers
 from ..advice import Facts
-from ..evidence.model import Source, number
-from ..evidence.record import Record
-from ..state import home
+from ..readers.model import Source, number
+from ..readers.record import Record
 
 
 def _retell(incident: Facts, name: str) -> Source:
@@ -54,7 +54,7 @@ def sources() -> list[Source]:
 
     name, trouble = f"{record_id}.jsonl", "this record is missing, or the work kept none"
     try:
-        found = [each for each in evidence.read(history.record_files(record_id)) if each.kind == "record"]
+        found = [each for each in readers.read(history.record_files(record_id)) if each.kind == "record"]
         trouble = "this record is damaged" if history.record_files(record_id) else trouble
     except (OSError, ValueError):
         found, trouble = [], "this record is damaged"

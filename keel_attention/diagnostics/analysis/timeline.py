@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..advice import number_steps
-from ..evidence.model import EVENTS_AFTER, EVENTS_BEFORE, Event
-from ..evidence.timestamps import format_time
+from ..readers.model import EVENTS_AFTER, EVENTS_BEFORE, Event
+from ..readers.timestamps import format_time
 from ..report_text import shell_note
 from .answers import describe_reading
 from .case import Case
@@ -17,7 +17,7 @@ _LABELS = {
     "int8": "FIRST INT8 LAUNCH:",
     "unobserved": "attention that Keel did not see:",
     "self_test": "self-test",
-    "sampler": "Keel's sampler",
+    "sampler": "Keel's monitor process",
     "sample": "last sign of life:",
     "lost": "GPU LOST:",
     "lost_unseen": "the record stops; GPU LOST by the next start",
@@ -27,7 +27,7 @@ _LABELS = {
     "process_died": "the record stops; the process ended",
     "sampling": "sampling:",
     "fatal": "FATAL:",
-    "doubt": "not understood:",
+    "doubt": "trouble:",
     "end": "end",
 }
 

@@ -57,7 +57,7 @@ class Columns:
         """None unless the line has a cell for each column, and no more."""
         cells = _split(line, self.delimiter)
         if any(cells[len(self.names) :]) and self.delimiter == ",":  # Decimal commas have no space after them.
-            cells = [cell.strip() for cell in line.split(", ")]
+            cells = [cell.strip() for cell in re.split(r",(?: |$)", line)]
         fits = len(cells) >= len(self.names) and not any(cells[len(self.names) :])
         return cells[: len(self.names)] if fits else None
 

@@ -2,9 +2,9 @@
 
 import re
 
-from .model import MOST_CARDS, SIGNS, Card, Event, Reader, Source
-from .signs import DOUBT, named_card, read_sign
-from .timestamps import STAMP, wall_time
+from .model import SIGNS, Card, Event, Reader, Source
+from .signs import complains, named_card, read_sign
+from .timestamps import STAMP
 
 # The Error Report stamps each write, and a log file each line that follows an unfinished progress bar.
 _BEFORE_WRITE = re.compile(r"(?=\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6} - |\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d)")
@@ -21,8 +21,8 @@ class ComfyLog(Reader):
         self._section = ""  # Of an Error Report.
         self._reported: Event | None = None  # The error at a report's top, which is the last thing that happened.
         self._traceback_stamp: re.Match[str] | None = None
-        self._unfinished = ""  # The end of the line before, in case a phrase was wrapped.
-        self._unfinished_stamp: re.Match[str] | None = None
+        self._tail = ""  # The end of the text before, in case a phrase was wrapped.
+        self._tail_stamp: re.Match[str] | None = None
         self._steps = 0
 
     def take(self, line: str, line_number: int) -> bool:
@@ -31,23 +31,22 @@ class ComfyLog(Reader):
         if self._section == "Attached Workflow":  # A prompt's text can say anything.
             return True
         if self._section in ("Error Details", "Stack Trace"):
-            event = read_sign(line) or (Event("doubt", line) if DOUBT.search(line) else None)
-            if event and event.kind in (*SIGNS, "doubt"):
+            if (event := read_sign(line)) and event.kind in SIGNS:
                 self._reported = self._reported or event
+            elif "Exception Message" in line or complains(line):
+                self.source.add(Event("doubt", line))
             return True
         pieces = _BEFORE_WRITE.split(line) if "-" in line else (line,)
-        return sum(self._take_write(piece.strip(), line_number) for piece in pieces if piece) > 0
+        return sum(self._take_write(piece.strip()) for piece in pieces if piece) > 0
 
     def _enter_section(self, title: str) -> None:
-        if title == "ComfyUI Error Report":
+        if title in ("ComfyUI Error Report", "Attached Workflow", "Additional Context"):
             self._place_reported_error()
-        if title in ("ComfyUI Error Report", "Error Details", "Stack Trace", "System Information", "Logs"):
-            self._section = title
-        elif title in ("Attached Workflow", "Additional Context"):
-            self._place_reported_error()
-            self._section = title
+        elif title not in ("Error Details", "Stack Trace", "System Information", "Logs"):
+            return
+        self._section = title
 
-    def _take_write(self, text: str, line_number: int) -> bool:
+    def _take_write(self, text: str) -> bool:
         if stamp := STAMP.match(text, text.startswith("[")):
             text = text[stamp.end() :].lstrip("] -")
             # The lines of a traceback are one write, with one stamp.
@@ -55,26 +54,20 @@ class ComfyLog(Reader):
         stamp = stamp or self._traceback_stamp
 
         event = read_sign(text)
-        if not event and self._unfinished and (event := read_sign(self._unfinished + " " + text[:_LONGEST_WRAP])):
-            stamp = self._unfinished_stamp
-        self._unfinished, self._unfinished_stamp = "" if event or len(text) < 10 else text[-_LONGEST_WRAP:], stamp
-        if not event and DOUBT.search(text):
-            event = Event("doubt", text)
+        if not event and (event := read_sign(f"{self._tail} {text[:_LONGEST_WRAP]}")):
+            stamp = self._tail_stamp
+        unmatched = f"{self._tail} {text}"
+        if event:  # Only an exception's line goes on to say more.
+            unmatched = unmatched.rpartition("processing")[2] if event.kind == "exception" else ""
+        self._tail, self._tail_stamp = unmatched[-_LONGEST_WRAP:], stamp
         if "Device: cuda" in text and (device := _DEVICE.search(text)):
-            self._card({"name": device[1]})
-        if event:
-            try:
-                event.time, event.slack = wall_time(stamp) if stamp else (None, 0)
-            except ValueError as error:
-                self.source.note(f"the time on line {line_number} is left out: {error}")
-            self._add(event, raised="Exception during processing" in text)
-        return event is not None
-
-    def _card(self, facts: dict[str, object]) -> Card:
-        known = next((card for card in self.source.cards if card.facts == facts), None)
-        if known is None and len(self.source.cards) < MOST_CARDS:
-            self.source.cards.append(known := Card(facts))
-        return known or Card(facts)
+            self.source.card("name", device[1])
+        # A complaint may share its line with a progress bar or an exception.
+        doubt = Event("doubt", text) if not (event and event.kind in (*SIGNS, "aimdo")) and complains(text) else None
+        for each in filter(None, (event, doubt)):
+            each.time, each.slack = self.source.time_in(stamp[0] if stamp else "")
+            self._add(each, raised=each.kind == "exception" or (each is event and "Exception during" in text))
+        return bool(event or doubt)
 
     def _add(self, event: Event, raised: bool) -> None:
         source = self.source
@@ -109,11 +102,7 @@ class ComfyLog(Reader):
             source.open_failure = None
             if not failure.render.failed and all(sign.kind == "fatal" for sign in failure.signs):
                 source.failures.pop()
-                failure.render.first.pop("fatal", None)
-                for sign in failure.signs:
-                    sign.kind, sign.text = "log", f"{sign.text} was quoted, but sampling went on"
-        if doubt := render.first.pop("doubt", None):
-            doubt.kind = "log"
+                source.add(Event("doubt", f"{failure.signs[0].text} was quoted, but sampling went on", bar.time))
 
     def _place_reported_error(self) -> None:
         event, self._reported = self._reported, None

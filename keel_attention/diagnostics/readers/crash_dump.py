@@ -4,7 +4,6 @@ LiveKernelEvent in Reliability Monitor."""
 import re
 
 from .model import Event, Reader, Source
-from .timestamps import find_time
 
 # From Microsoft's bug check reference. Windows goes on running after the first two.
 _LIVE_DUMPS = {0x117: "VIDEO_TDR_TIMEOUT_DETECTED", 0x141: "VIDEO_ENGINE_TIMEOUT_DETECTED"}
@@ -45,11 +44,7 @@ class CrashDump(Reader):
     def take(self, line: str, line_number: int) -> bool:
         text = line.rstrip()
         if _TIME.match(text):
-            try:
-                self._time = find_time(text)
-            except ValueError as error:
-                self._time = None, 0
-                self.source.note(f"the time on line {line_number} is left out: {error}")
+            self._time = self.source.time_in(text)
         elif "LiveKernelEvent" in text:
             self._live = True
         elif found := _CODE.match(text) or (self._live and _LIVE_CODE.match(text)):

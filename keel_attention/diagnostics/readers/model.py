@@ -9,6 +9,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from .timestamps import find_time
+
 # The kinds of event that show a failure, the gravest first. "lost_unseen" is a loss that was only found afterwards,
 # "dead_sensors" a card whose readings all fell to zero, and "timeout" a driver that gave up waiting for its card.
 SIGNS = ("lost", "lost_unseen", "reboot", "dead_sensors", "timeout", "fatal")
@@ -136,7 +138,8 @@ class Source:
         self.samples = self.events = 0
         self.peaks: dict[str, float] = {}
         self.notes: list[str] = []  # What was not understood.
-        self.blind = False  # So much was not understood that a failure could hide in it.
+        self.blind = False  # So much was not understood that it does not show what is absent.
+        self.doubt: Event | None = None  # The first complaint in the last render that has one.
         self.start_dropped = False
         # A record's current node, and whether Keel has seen any of its attention; and the same at the failure.
         self.place = self.failed_in = "", False
@@ -150,6 +153,19 @@ class Source:
         """The program or the machine started afresh."""
         self.new_render()
         self.open_failure = None
+
+    def card(self, key: str, value: Any) -> Card:
+        known = next((card for card in self.cards if card.facts.get(key) == value), None)
+        if known is None and len(self.cards) < MOST_CARDS:
+            self.cards.append(Card({key: value}))
+        return known or self.cards[-1]
+
+    def time_in(self, text: str) -> tuple[float | None, float]:
+        try:
+            return find_time(text)
+        except ValueError as error:
+            self.note(f"a time is left out: {error}")
+            return None, 0
 
     def note(self, text: str, blind: bool = False) -> None:
         self.blind |= blind
@@ -177,7 +193,8 @@ class Source:
         if repeats:
             return
         self.events += 1
-        render.first.setdefault(event.kind, event)
+        if render.first.setdefault(event.kind, event) is event and event.kind in ("doubt", "aimdo"):
+            self.doubt = event
         render.recent.append(event)
         if (failure := self.open_failure) and failure.room > 0:
             failure.context.append(event)

@@ -4,17 +4,17 @@ import json
 import re
 from typing import Any
 
-from ..fatal_errors import name_error
+from ...safety.fatal_errors import name_error
 from .columns import LIMITS
-from .model import MEASURES, MOST_CARDS, Card, Event, Reader, Source, number
-from .signs import read_sign
+from .model import MEASURES, Card, Event, Reader, Source, number
+from .signs import complains, read_sign
 
 Entry = dict[str, Any]
 
 VERSION = 1
 _PLAIN = ("node", "attention", "int8", "unobserved", "self_test", "aimdo", "end", "sampler")
 _TYPES = ("begin", "sample", "log", "fatal", "aftermath", *_PLAIN)
-_CARD_FACTS = ("name", "uuid", "one_of_several", *LIMITS)
+_CARD_FACTS = ("name", "uuid", "smi_index", "one_of_several", *LIMITS)
 _AFTERMATHS = {"device_lost": "lost_unseen", "reboot": "reboot", "process_died": "process_died"}
 _LONGEST_FIRST_GAP = 10  # Seconds. Samples come ten times a second, so a longer gap is where the record rotated.
 _MOST_RECORDS = 1000
@@ -65,7 +65,6 @@ class Record(Reader):
         self._offset = 0.0
         self._silent_since: dict[Card, float] = {}
         self._began_lost: set[Card] = set()
-        self._quoted: Event | None = None
 
     def take(self, line: str, line_number: int) -> bool:
         if entry := parse_entry(line):
@@ -90,10 +89,10 @@ class Record(Reader):
                 event.card.facts["int8"] = event
             if event.kind in ("node", "attention"):
                 source.place = (event.text, False) if event.kind == "node" else (source.place[0], True)
-            if event.kind == "quoted" or (event.kind == "exception" and event.code):
-                self._quoted = event
             render.failed |= event.kind == "exception" or (event.kind == "end" and bool(event.text))
             source.add(event)
+            if event.kind == "quoted" or (event.kind in ("log", "exception") and complains(event.text)):
+                source.add(Event("doubt", f"the driver did not confirm this: {event.text}", time))
 
     def _begin(self, header: Entry) -> None:
         if "begin" in self.source.render.first:
@@ -126,11 +125,7 @@ class Record(Reader):
                 source.start_dropped = True
 
     def _card(self, index: Any) -> Card:
-        cards, index = self.source.cards, number(index) or 0
-        known = next((card for card in cards if card.facts["index"] == index), None)
-        if known is None and len(cards) < MOST_CARDS:
-            cards.append(known := Card({"index": index}))
-        return known or cards[-1]
+        return self.source.card("index", number(index) or 0)
 
     def _sample(self, sample: Entry, time: float) -> None:
         source, card, state = self.source, self._card(sample.get("device")), sample.get("state")
@@ -138,19 +133,19 @@ class Record(Reader):
             self._silent_since.pop(card, None)
             source.add_reading(card, time, reading(sample))
             source.render.worked = source.render.worked or time
-        elif state in ("silent", "lost"):  # A card that reports nothing, or a sampler that stalls, may be well.
+        elif state == "lost":
             since = self._silent_since.setdefault(card, time)
-            if state == "lost":
-                source.add(Event("lost", "the card no longer answers", since, card=card, late=card in self._began_lost))
-                source.render.stop = time
+            source.add(Event("lost", "the card no longer answers", since, card=card, late=card in self._began_lost))
+            source.render.stop = time
+        elif state == "silent" or source.samples:  # A card that never reports anything may be well.
+            source.add(Event("doubt", "a sample has no readings", time))
+            if state == "silent":
+                self._silent_since.setdefault(card, time)
 
     def _close(self) -> None:
-        source = self.source
-        if source.render.failed and self._quoted and not source.failures:
-            source.add(Event("doubt", f"the driver did not confirm this: {self._quoted.text}", self._quoted.time))
         self._done += super().finish()
-        self.source = Source(source.name, self.KIND)
-        self._silent_since, self._began_lost, self._quoted = {}, set(), None
+        self.source = Source(self.source.name, self.KIND)
+        self._silent_since, self._began_lost = {}, set()
 
     def finish(self) -> list[Source]:
         self._close()

@@ -15,6 +15,8 @@ _SILENT = re.compile(r"Unknown Error|ERR!")
 _BARE = re.compile(r"[\d.]+ ?(W|MiB|MHz|%)?|\[?(N/A|Not Supported)\]?")  # A cell that no line of a log ends in.
 # A restarting driver is silent too, but not for as many rows as this, or for so long.
 _SILENT_ROWS_TO_LOSS, _SILENT_SECONDS_TO_LOSS = 20, 30
+_UNSUPPORTED = re.compile(r"\[?(N/A|Not Supported)\]?|-")
+_LONGEST_PAUSE_SECONDS = 30  # Or ten polls, if that is longer.
 _SAME_POLL_SECONDS = 0.03  # nvidia-smi asks each card in turn.
 
 
@@ -30,6 +32,7 @@ class _Track:
     silence: Event | None = None
     silent_rows: int = 0
     lost: bool = False
+    measures: set[str] = field(default_factory=set)  # Those that it has given.
     limits: dict[str, float] = field(default_factory=dict)  # Of its last row.
 
 
@@ -94,9 +97,14 @@ class SensorTable(Reader):
             return silent
         elif silent:
             self._fall_silent(track, Event("lost", "the card no longer answers", time, self._slack, track.card))
-        elif columns.from_gpu_z and values and not any(values.values()):
-            self._fall_silent(track, Event("dead_sensors", "every reading is 0", time, self._slack, track.card))
+        elif columns.from_gpu_z and alive and not any(values[key] for key in values.keys() - {"memory_mib"}):
+            self._fall_silent(track, Event("dead_sensors", "its readings are 0", time, self._slack, track.card))
         else:
+            gaps = ((key, row[name]) for key in MEASURES if key not in values for name in MEASURES[key] if name in row)
+            stopped = any(key in track.measures or not _UNSUPPORTED.fullmatch(cell) for key, cell in gaps)
+            if stopped or _SILENT.search(text) or _LOST.search(text):
+                self.source.add(Event("doubt", f"a reading is missing: {text}", time))
+            track.measures |= values.keys()
             self._answer(track, time, values, numbers(row, LIMITS))
         return True
 
@@ -122,12 +130,14 @@ class SensorTable(Reader):
             if silence.kind == "lost" and (long or track.silent_rows >= _SILENT_ROWS_TO_LOSS):
                 self._lose(track, silence)
             else:
-                self.source.add(Event("gap", f"{track.silent_rows} row(s) without readings", silence.time))
+                self.source.add(Event("doubt", f"{track.silent_rows} row(s) without readings", silence.time))
         if track.lost:
             self.source.new_run()
         track.silence, track.silent_rows, track.lost = None, 0, False
         if time is not None and track.last_time is not None:
             step = time - track.last_time
+            if track.step and step > max(10 * track.step, _LONGEST_PAUSE_SECONDS):
+                self.source.add(Event("doubt", f"the rows stop for {step:.0f} s", track.last_time))
             if step >= _SAME_POLL_SECONDS:
                 track.step = step
             elif not self._slack:
@@ -176,9 +186,7 @@ class SensorTable(Reader):
         for track in self._tracks.values():
             facts = track.card.facts
             anonymous = facts.keys().isdisjoint(("smi_index", "uuid", "bus"))
-            track.card.mixed |= (
-                anonymous and track.rows_in_one_poll > 0 and 3 * track.rows_in_one_poll >= track.rows - 1
-            )
+            track.card.mixed |= anonymous and 3 * track.rows_in_one_poll >= max(track.rows - 1, 1)
             if len(self._tracks) > 1:
                 facts["one_of_several"] = True
         if len(self._tracks) > 1 and not any(track.card.mixed for track in self._tracks.values()):

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from ..fatal_errors import FATAL_ERRORS, name_error
+from ...safety.fatal_errors import FATAL_ERRORS, name_error
 from .model import Event
 
 # Lines are compared without their spaces, so that a phrase is found however a console wrapped it.
@@ -14,30 +14,31 @@ _FATAL = re.compile(
     r"|(?:CUDAAPIFAILED\(|(?P<again>unusableafter)CUDAerror)(?P<code>\d{3})(?!\d)"
 )
 _PHRASES = {
-    "GPUislost": "lost",
-    "GPUrequiresreset": "lost",
-    "fallenoffthebus": "lost",
-    "Nodeviceswerefound": "lost",
-    "Unabletodeterminethedevicehandle": "lost",
+    **dict.fromkeys(("GPUislost", "GPU_IS_LOST", "GPUrequiresreset", "fallenoffthebus"), "lost"),
+    **dict.fromkeys(("Nodeviceswerefound", "Unabletodeterminethedevicehandle"), "lost"),
     "VRAMAllocationfailed": "aimdo",
     "Exceptionduringprocessing": "exception",
     "gotprompt": "prompt",
     "invalidprompt:": "invalid",
     "Promptexecutedin": "end",
-    "Requestedtoload": "model",
-    "preparedfordynamicVRAMloading": "model",
-    "ComfyUIstartuptime": "start",
-    "TotalVRAM": "start",
-    "Startingserver": "start",
+    **dict.fromkeys(("Requestedtoload", "preparedfordynamicVRAMloading"), "model"),
+    **dict.fromkeys(("ComfyUIstartuptime", "TotalVRAM", "Startingserver"), "start"),
 }
 _PHRASE = re.compile("|".join(_PHRASES))
-# Trouble that Keel cannot name. It rules out an all-clear.
-DOUBT = re.compile(
-    r"CUDA error: (?!out of memory|no kernel image|invalid (?:arg|conf|device))|cudaError(?:Unknown|Illegal|Launch)"
-    r"|CUDA_ERROR_(?:UNKNOWN|ILLEGAL|LAUNCH_[FT])|CU(?:BLAS|DNN)_STATUS_(?:EXECUTION|INTERNAL|MAPPING)"
-    r"|CUDA unknown error|No CUDA GPUs are available|Windows fatal exception: (?:access|stack)|Fatal Python error"
-    r"|Segmentation fault|DXGI_ERROR_DEVICE_|nvlddmkm|NVRM|Xid\b|ERR!|Unknown Error|Bug[cC]heck|Kernel-Power|WHEA"
+# A complaint is a word of trouble on a line about the card, or one of the terms that are used only in trouble.
+_CARD_WORDS = re.compile(r"cuda|cublas|cudnn|nccl|nvml|nvidia|\bgpu|vram|driver|display|dxg|pcie|\baer\b|ven_10de")
+_TROUBLE = re.compile(
+    r"error|fail|fatal|(?<!de)fault|lost|time[d ]*out|\bh[au]ng|reset|crash|corrupt|invalid|illegal|unknown|removed"
+    r"|unable|cannot|can't|could not|respond|inaccessible|insufficient|link down|\bnot?\b.*(found|available|present)"
 )
+_ALARM = re.compile(
+    r"nvlddmkm|nvrm|xid\b|err!|unknown error|bugcheck|kernel-power|whea|livekernelevent|kernel panic|lockup"
+    r"|hardware error|fatal exception|fatal python error|segmentation fault|device.(lost|removed|hung)"
+)
+# A full card, and what a sound Linux says as it boots.
+_HARMLESS = re.compile(r"out ?of ?memory|module verification failed|error containment capabilities")
+# What ComfyUI and its Manager write between renders.
+_ROUTINE = re.compile(r"\[(\d{4}-|INFO|ComfyUI-Manager)|FETCH |To see the GUI|Stopped server|Press any|.*>pause")
 # tqdm's bar: "name:  25%|##  | 5/20 [00:51<02:33, 10.21s/it]".
 _BAR = re.compile(
     r"(?P<name>[A-Za-z][\w .()-]{0,60}: +)?(?:\d+%\|[^|]*\| *)?(?P<done>\d{1,9})/\d+ \[[^\]]*(?:it/s|s/it)"
@@ -59,6 +60,17 @@ def read_sign(line: str) -> Event | None:
         sampling = not bar["name"] or "sampl" in bar["name"].lower()
         return Event("sampling", "a progress bar", code=int(bar["done"])) if sampling else None
     return None
+
+
+def complains(line: str) -> bool:
+    """Whether the line tells of any trouble with a driver, PCIe or CUDA, known to Keel or not."""
+    text = line[:1000].lower()
+    troubled = _CARD_WORDS.search(text) and _TROUBLE.search(text) and not _HARMLESS.search(text)
+    return bool(troubled or _ALARM.search(text))
+
+
+def is_routine(line: str) -> bool:
+    return bool(_ROUTINE.match(line[:1000])) and line.isascii() and not _TROUBLE.search(line[:1000].lower())
 
 
 def bus_address(text: str) -> str | None:

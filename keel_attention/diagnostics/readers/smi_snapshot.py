@@ -2,8 +2,8 @@
 
 import re
 
-from .model import MOST_CARDS, Card, Event, Reader
-from .signs import bus_address
+from .model import Card, Event, Reader
+from .signs import bus_address, complains
 from .timestamps import ASCTIME, asctime_seconds
 
 _CARD_ROW = re.compile(r"\| *(\d{1,3}) +(\S.*?)(?: +(?:On|Off|WDDM|TCC|MCDM))? *\| *(\w{4,8}:\w\w:\w\w\.\w)")
@@ -31,18 +31,17 @@ class SmiSnapshot(Reader):
             self._take_sensors(self._card, row)
             self._card = None
         self._inside |= "NVIDIA-SMI" in line or "Processes:" in line or line.startswith("+---")
+        if self._inside and complains(line):
+            self.source.add(Event("doubt", line, self._time))
         return self._inside
 
     def _find_card(self, index: int, name: str, bus: str) -> Card:
-        cards = self.source.cards
-        card = next((card for card in cards if card.facts["smi_index"] == index), None)
-        if card is None:
-            card = Card({"smi_index": index, "bus": bus_address(bus)})
-            if not name.endswith(("...", "ERR!")):  # The box cuts a long name short.
-                card.facts["name"] = name
-            cards += [card][: MOST_CARDS - len(cards)]
-        for each in cards:
-            each.facts["one_of_several"] = len(cards) > 1
+        card = self.source.card("smi_index", index)
+        card.facts["bus"] = bus_address(bus)
+        if not name.endswith(("...", "ERR!")):  # The box cuts a long name short.
+            card.facts["name"] = name
+        for each in self.source.cards:
+            each.facts["one_of_several"] = len(self.source.cards) > 1
         return card
 
     def _take_sensors(self, card: Card, row: re.Match[str]) -> None:
@@ -58,6 +57,6 @@ class SmiSnapshot(Reader):
         if limit := re.search(r"/ +(\d{1,4})W", row["rest"]):
             card.facts["power_limit_w"] = int(limit[1])
         if not found["temperature_c"]:
-            self.source.add(Event("doubt", f"nvidia-smi gives no temperature for GPU {card.facts['smi_index']}"))
+            self.source.add(Event("doubt", row.string, self._time))
             return
         self.source.add_reading(card, self._time, {key: float(value[1]) for key, value in found.items() if value})

@@ -4,41 +4,41 @@ import re
 from datetime import datetime, timedelta
 
 STAMP = re.compile(
-    r"(?P<date>(\d{1,4})([-/.])(\d{1,2})\3(\d{1,4}))[ T]+(?P<hour>\d{1,2}):(?P<minute>\d\d)"
-    r"(?::(?P<second>\d\d)(?P<fraction>[.,]\d+)?)?(?: ?(?P<half>[AP]M))?(?P<zone>Z|[+-]\d\d:?\d\d)?",
+    r"(?P<date>\d{1,4}([-/.])\d\d?\2\d{1,4})[ T]+(?P<H>\d\d?):(?P<M>\d\d)(?::(?P<S>\d\d)(?:[.,](?P<f>\d{1,6})\d*)?)?"
+    r"(?:\s?(?P<half>[AP])\.?\s?M\b\.?)?(?P<z>Z|[+-]\d\d:?\d\d)?",
     re.IGNORECASE,
 )
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-# C's asctime, and syslog, which leaves the year out. strptime would expect the months in the user's language.
-ASCTIME = re.compile(rf"({'|'.join(_MONTHS)}) +(\d\d?) (\d\d):(\d\d):(\d\d)(?:\.\d+)?(?: (?P<year>\d{{4}})\b)?")
+# C's asctime, and syslog, which leaves the year out.
+ASCTIME = re.compile(
+    r"((?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec) +\d\d? \d\d:\d\d:\d\d)(?:\.\d+)?(?: (?P<year>\d{4})\b)?"
+)
 _EPOCH = datetime(1970, 1, 1)
 _YEAR_9999 = 2.5e11
 
 
+def _seconds(fields: dict[str, str]) -> float:
+    """`fields` gives the text for each of strptime's directives."""
+    time = datetime.strptime(" ".join(fields.values()), " ".join(fields))
+    return ((time.astimezone().replace(tzinfo=None) if time.tzinfo else time) - _EPOCH).total_seconds()
+
+
 def wall_time(stamp: re.Match[str]) -> tuple[float, float]:
     """For a match of STAMP: seconds on the wall clock, and how much later the true time may be."""
-    year, month, day = int(stamp[2]), int(stamp[4]), int(stamp[5])
-    if len(stamp[2]) < 4:
-        first, second, year = year, month, day + 2000 * (day < 100)
-        if stamp[3] != "." and first != second and max(first, second) <= 12:
+    first, second, third = stamp["date"].split(stamp[2])
+    fields = {"%Y": first, "%m": second, "%d": third}
+    if len(first) < 4:
+        if stamp[2] != "." and int(first) != int(second) and max(int(first), int(second)) <= 12:
             raise ValueError(f"'{stamp['date']}' could be day or month first; save dates as year/month/day")
-        day, month = (second, first) if second > 12 else (first, second)
-    hour = int(stamp["hour"])
-    if stamp["half"]:
-        hour = hour % 12 + 12 * (stamp["half"].upper() == "PM")
-    time = datetime(year, month, day, hour, int(stamp["minute"]), int(stamp["second"] or 0))
-    if stamp["zone"]:
-        zone = datetime.strptime(stamp["zone"].upper(), "%z").tzinfo
-        time = time.replace(tzinfo=zone).astimezone().replace(tzinfo=None)
-    fraction = float("0." + stamp["fraction"][1:]) if stamp["fraction"] else 0
-    return (time - _EPOCH).total_seconds() + fraction, 0 if stamp["fraction"] else 1 if stamp["second"] else 60
+        day, month = (second, first) if int(second) > 12 else (first, second)
+        fields = {"%Y" if len(third) == 4 else "%y": third, "%m": month, "%d": day}
+    fields |= {"%I": stamp["H"], "%p": stamp["half"] + "M"} if stamp["half"] else {"%H": stamp["H"]}
+    fields |= {f"%{name}": stamp[name].upper() for name in "MSfz" if stamp[name]}
+    return _seconds(fields), 0 if stamp["f"] else 1 if stamp["S"] else 60
 
 
 def asctime_seconds(stamp: re.Match[str]) -> float:
     """For a match of ASCTIME. Without a year, only differences mean anything."""
-    day, hour, minute, second = map(int, stamp.groups()[1:5])
-    time = datetime(int(stamp["year"] or 1972), _MONTHS.index(stamp[1]) + 1, day, hour, minute, second)
-    return (time - _EPOCH).total_seconds()
+    return _seconds({"%Y": stamp["year"] or "1972", "%b %d %H:%M:%S": stamp[1]})
 
 
 def find_time(text: str) -> tuple[float | None, float]:

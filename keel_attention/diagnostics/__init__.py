@@ -1,0 +1,1 @@
+"""What Keel tells a user about their cards and their logs. An attention call imports none of it."""
