@@ -6,8 +6,9 @@ from diffusers import ModelMixin
 from diffusers.utils.torch_utils import unwrap_module
 from torch.nn import Module
 
-from ..sparsity import Sparse
-from .hook import AttentionHook, ulysses_degree
+from ..call.sparsity import Sparse
+from .first_steps import FirstSteps
+from .hook import attach, detach, ulysses_degree
 from .mode import ModelMode
 
 
@@ -18,22 +19,28 @@ def enable(
     sparse: Sparse | None = None,
     kernel: str | None = None,
     scratch_limit: int | None = None,
+    dense_first_steps: float | None = None,
 ) -> None:
     """Sends the attention of a diffusers model, or of a pipeline's denoisers, to `attend` with these options.
 
-    Calling it again replaces the options. Under `sparse`, the text rows of joint attention stay exact.
+    Calling it again replaces the options. Under `sparse`, the text rows of joint attention stay exact, and
+    `dense_first_steps` is the share of each render's steps that stay dense: 0.2 by default, for a pipeline only.
     """
-    modes = {model: ModelMode(backend, sparse, kernel, scratch_limit) for model in _denoisers(target)}
+    models, has_steps = _denoisers(target), hasattr(target, "scheduler")
+    first_steps = FirstSteps(target, 0.2 * has_steps if dense_first_steps is None else dense_first_steps)
+    if dense_first_steps and not has_steps:
+        raise ValueError(f"dense_first_steps needs a pipeline with a scheduler, not a {type(target).__name__}")
+    modes = {model: ModelMode(backend, sparse, kernel, scratch_limit, first_steps) for model in models}
     for model in modes:
         for module in _attention_modules(model):
             ulysses_degree(module)  # Raises before anything has changed.
     disable(target)
     for model, mode in modes.items():
-        model._keel_hooks = [AttentionHook(module, mode) for module in _attention_modules(model)]
+        for module in _attention_modules(model):
+            attach(module, mode)
         if sparse is not None:
-            # PyTorch's hooks, since CPU offloading resets a model's `forward`, and with it diffusers' hooks there.
-            model._keel_hooks.append(model.register_forward_pre_hook(mode.before_model, with_kwargs=True))
-            model._keel_hooks.append(model.register_forward_hook(mode.after_model))
+            before = model.register_forward_pre_hook(mode.before_model, with_kwargs=True)
+            model._keel_hooks = before, model.register_forward_hook(mode.after_model)
 
 
 def disable(target: Any) -> None:
@@ -41,6 +48,8 @@ def disable(target: Any) -> None:
     for model in _denoisers(target):
         for hook in vars(model).pop("_keel_hooks", ()):
             hook.remove()
+        for module in _attention_modules(model):
+            detach(module)
 
 
 def _denoisers(target: Any) -> list[Any]:

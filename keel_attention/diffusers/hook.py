@@ -1,15 +1,17 @@
 """Runs one attention module under its model's mode."""
 
-import uuid
+import functools
+import inspect
 from typing import Any
 
-from diffusers import AttentionBackendName
-from diffusers.hooks import HookRegistry, ModelHook
-from torch.nn import Module
+import torch
+from diffusers.models.attention_dispatch import AttentionBackendName, _AttentionBackendRegistry
 
 from ..errors import Unsupported
-from ..sdpa_mode import warn_once
+from ..integrations.sdpa_mode import warn_once
 from .mode import ModelMode
+
+_reached: set[type] = set()  # The kinds of processor that have called PyTorch's attention.
 
 
 def ulysses_degree(module: Any) -> int:
@@ -21,37 +23,77 @@ def ulysses_degree(module: Any) -> int:
     return int(parallel.context_parallel_config.ulysses_degree)
 
 
-class AttentionHook(ModelHook):
-    def __init__(self, module: Module, mode: ModelMode) -> None:
-        super().__init__()
-        self._mode: ModelMode | None = mode
-        self._name = f"keel_{uuid.uuid4().hex}"  # An idle one may still be there.
-        self._registry = HookRegistry.check_if_exists_or_initialize(module)
-        self._registry.register_hook(self, self._name)
-        self._module, self._forward = module, module.forward
+def attach(module: Any, mode: ModelMode) -> None:
+    """Gives the module a subclass of its class, as PyTorch's parametrizations do.
 
-    def remove(self) -> None:
-        """Taking it from under a later wrapper of `forward`, as offloading's, would undo that too. There it idles."""
-        self._mode = None
-        if self._module.forward is self._forward:
-            self._registry.remove_hook(self._name, recurse=False)
+    So Keel is outside `forward`, which caches and offloading wrap and reset. PyTorch's own pair of hooks would leave
+    the mode on after a KeyboardInterrupt.
+    """
+    if not hasattr(module, "_keel_mode"):
+        module.__class__ = _subclass(module.__class__)
+    module._keel_mode = mode
 
-    def new_forward(self, module: Any, *args: Any, **kwargs: Any) -> Any:
-        mode, forward, processor = self._mode, self.fn_ref.original_forward, module.processor
-        if mode is None:
-            return forward(*args, **kwargs)
-        mode.attended, mode.ranks = False, ulysses_degree(module)
-        # Only the native backend is sure to call PyTorch. It is set for each call, since processors get replaced.
+
+def detach(module: Any) -> None:
+    """Under another library's later subclass, Keel's stays and idles."""
+    vars(module).pop("_keel_mode", None)
+    if "_keel_mode" in vars(type(module)):
+        module.__class__ = type(module).__base__
+
+
+@functools.cache
+def _subclass(base: Any) -> Any:
+    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        mode, processor = module._keel_mode, module.processor
         chosen = getattr(processor, "_attention_backend", AttentionBackendName.NATIVE)
-        other_backend = chosen is not AttentionBackendName.NATIVE
+        backend = _AttentionBackendRegistry._active_backend if chosen is None else chosen
+        other_backend = backend != AttentionBackendName.NATIVE
+        if mode is None or (other_backend and _keeps_its_backend(type(processor), backend)):
+            return base.__call__(module, *args, **kwargs)
+        mode.attended, mode.ranks = False, ulysses_degree(module)
         try:
-            if other_backend:
+            if other_backend:  # Only the native one is sure to call PyTorch. For each call, as processors get replaced.
                 processor._attention_backend = AttentionBackendName.NATIVE
             with mode:
-                output = forward(*args, **kwargs)
+                output = base.__call__(module, *args, **kwargs)
         finally:
             if other_backend:
                 processor._attention_backend = chosen
-        if not mode.attended:
-            warn_once(f"Keel did not run in {type(processor).__name__}, which made no call of PyTorch's attention")
+        _note(type(processor), mode.attended)
         return output
+
+    def reduce(module: Any, protocol: int) -> Any:
+        """Pickle would look the subclass up by its name."""
+        return (
+            (_blank, (base,), module.__getstate__()) if type(module) is made else base.__reduce_ex__(module, protocol)
+        )
+
+    members = {"__call__": call, "__reduce_ex__": reduce, "__module__": base.__module__, "_keel_mode": None}
+    made = type(base.__name__, (base,), members)
+    return made
+
+
+def _blank(base: type) -> Any:
+    return object.__new__(_subclass(base))
+
+
+@torch.compiler.assume_constant_result
+def _keeps_its_backend(processor: type, backend: str) -> bool:
+    """Whether the backend may carry the pattern of attention: flex as a block mask, another as a sliding window.
+
+    A model hands its pattern to a backend only after asking which that is.
+    """
+    name = AttentionBackendName(backend).value
+    keeps = name == "flex" or "AttentionBackendName" in getattr(inspect.unwrap(processor.__call__), "__globals__", ())
+    if keeps:
+        warn_once(f"Keel leaves {processor.__name__} on the backend '{name}', which may carry its pattern of attention")
+    return keeps
+
+
+@torch.compiler.assume_constant_result
+def _note(processor: type, attended: bool) -> None:
+    """A step that a cache answers makes no call either, but it comes after one that did."""
+    if attended:
+        _reached.add(processor)
+    elif processor not in _reached:
+        warn_once(f"Keel did not run in {processor.__name__}, which made no call of PyTorch's attention")

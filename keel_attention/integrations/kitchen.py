@@ -5,21 +5,23 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import native
-from .api import attend
-from .arguments import KERNEL_DTYPES, needs_gradients
-from .errors import Unsupported
+from .. import native
+from ..api import attend
+from ..backends.int8.packed import PackedKV, pack
+from ..backends.int8.plan import Plan
+from ..call import arguments, forms
+from ..call.layouts import describe
+from ..call.options import Options
+from ..call.route import Obstacles, make_route
+from ..errors import Unsupported, may_retry
 
 
 @dataclass(frozen=True, slots=True)
 class PrequantizedInt8Attention:
-    """A call whose inputs the caller is free to drop.
+    """A call whose inputs the caller is free to drop."""
 
-    Keel quantises a few heads at a time, so it finishes the call at once and keeps the output. With no more queries
-    than keys, that takes less memory than 8-bit copies of Q, K and V would, both at the peak and afterwards.
-    """
-
-    output: Tensor
+    rows: Tensor  # A copy of q, or the output if the call could not be packed.
+    packed: PackedKV | None
 
 
 def int8_attention_is_available(device: torch.device | int | None = None) -> bool:
@@ -45,7 +47,7 @@ def int8_attention(
     if torch.is_autocast_enabled(q.device.type):  # comfy-kitchen ignores it.
         with torch.autocast(q.device.type, enabled=False):
             return int8_attention(q, k, v, scale=scale, attn_mask=attn_mask)
-    if needs_gradients(q, k, v, attn_mask):
+    if arguments.needs_gradients(q, k, v, attn_mask):
         return _new_output(q).copy_(attend(q, k, v, scale=scale, attn_mask=attn_mask, backend="int8"))
     return attend(q, k, v, scale=scale, attn_mask=attn_mask, backend="int8", out=_new_output(q))
 
@@ -54,16 +56,37 @@ def prequantize_int8_attention(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None, attn_mask: Tensor | None = None
 ) -> PrequantizedInt8Attention:
     """The first half of `int8_attention`. The result holds none of the inputs."""
-    return PrequantizedInt8Attention(int8_attention(q, k, v, scale=scale, attn_mask=attn_mask))
+    _check(q, k, v, attn_mask)
+    try:
+        with torch.autocast(q.device.type, enabled=False):
+            return _packed(q, k, v, scale, attn_mask)
+    except RuntimeError as error:
+        if not (isinstance(error, Unsupported) or may_retry(error)):
+            raise
+    return PrequantizedInt8Attention(int8_attention(q, k, v, scale=scale, attn_mask=attn_mask), None)
 
 
 def int8_attention_from_prequantized(quantized: PrequantizedInt8Attention) -> Tensor:
     """The second half: a new tensor, bit for bit what `int8_attention` gives."""
     if not isinstance(quantized, PrequantizedInt8Attention):
         raise TypeError(f"quantized must come from prequantize_int8_attention, not be a {type(quantized).__name__}")
-    if not quantized.output.is_cuda:
-        raise ValueError(f"quantized must be on a CUDA device, not on {quantized.output.device}")
-    return _new_output(quantized.output).copy_(quantized.output)
+    out = _new_output(quantized.rows)
+    if quantized.packed is None:
+        return out.copy_(quantized.rows)
+    with torch.autocast(out.device.type, enabled=False):
+        quantized.packed.attend(quantized.rows, out=out)
+    return out
+
+
+def _packed(q: Tensor, k: Tensor, v: Tensor, scale: float | None, mask: Tensor | None) -> PrequantizedInt8Attention:
+    """Raises Unsupported unless it would give the whole call's bits."""
+    if not torch.compiler.is_compiling() and forms.is_standard(q, k, v, mask):
+        call = describe(q, k, v, arguments.checked(q, k, v, mask), Options(backend="int8"), None)
+        plan = make_route(call, Obstacles()).plan
+        if call.mask_shape()[2] <= 1 and isinstance(plan, Plan) and plan.splits == 1:
+            packed = pack(q, k, v, attn_mask=mask, scale=scale)
+            return PrequantizedInt8Attention(q.clone(), packed)
+    raise Unsupported("packed K and V take only key masks, and are never split as they are for few queries")
 
 
 def _new_output(like: Tensor) -> Tensor:
@@ -78,7 +101,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> None:
     """What comfy-kitchen refuses and `attention` would take, in comfy-kitchen's order."""
     if not q.ndim == k.ndim == v.ndim == 4:
         raise ValueError("q, k and v must be [batch, heads, rows, dim]")
-    if q.dtype not in KERNEL_DTYPES or not q.dtype == k.dtype == v.dtype:
+    if q.dtype not in arguments.KERNEL_DTYPES or not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must all be bfloat16, float16 or float32, not {q.dtype}, {k.dtype} and {v.dtype}")
     if not q.is_cuda or not q.device == k.device == v.device:
         raise ValueError(f"q, k and v must be on one CUDA device, not on {q.device}, {k.device} and {v.device}")

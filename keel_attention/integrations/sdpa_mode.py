@@ -12,10 +12,12 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from . import arguments, sdpa
-from .api import attend
-from .log import log_once
-from .sparsity import Sparse
+from ..api import attend
+from ..backends.pytorch import masks, sdpa
+from ..call import arguments, forms
+from ..call.options import Options, checked_options
+from ..call.sparsity import Sparse
+from ..log import log_once
 
 _SDPA = torch._C._nn.scaled_dot_product_attention
 
@@ -38,8 +40,8 @@ def warn_once(message: str) -> None:
 class SdpaMode(TorchFunctionMode):
     def __init__(self, backend: str, sparse: Sparse | None, kernel: str | None, scratch_limit: int | None) -> None:
         super().__init__()
-        x = torch.empty(1, 1, 1, 1, device="meta")  # A bad option raises here, and not deep in a model.
-        arguments.checked(x, x, x, None, (None, False, False, scratch_limit, backend, kernel, True, sparse))
+        # A bad option raises here, and not deep in a model.
+        checked_options(Options(scratch_limit=scratch_limit, backend=backend, kernel=kernel), sparse)
         self.backend, self.sparse, self.kernel, self.scratch_limit = backend, sparse, kernel, scratch_limit
         self._multi_head_attention = _multi_head_attention_on(self.attend)
 
@@ -50,6 +52,8 @@ class SdpaMode(TorchFunctionMode):
             func = self.attend
         elif func is functional.multi_head_attention_forward:
             func = self._multi_head_attention
+        elif func is Tensor.unflatten:  # Before torch 2.11, torch.compile cannot trace the method under a mode.
+            func = torch.unflatten
         return func(*args, **(kwargs or {}))
 
     def attend(
@@ -67,6 +71,8 @@ class SdpaMode(TorchFunctionMode):
         if reason := _why_declined(query, key, value, attn_mask, dropout_p, enable_gqa):
             warn_once(f"Keel leaves some calls to PyTorch's attention: {reason}")
             return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        if isinstance(attn_mask, Tensor) and attn_mask.is_floating_point() and not forms.is_causal_bias(attn_mask):
+            query, attn_mask = _with_filled_rows_open(query, attn_mask)
         return attend(
             query,
             key,
@@ -98,6 +104,19 @@ def _why_declined(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout:
     if not grouped and any(count != heads[0] for count in heads):
         return "their heads differ without enable_gqa"  # PyTorch raises.
     return None
+
+
+def _with_filled_rows_open(q: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Keel gives zeros for a row that a finite fill value covers wholly, where PyTorch attends.
+
+    PyTorch adds the fill to the scores in float32. They survive float16's, and beside a larger one they are all equal.
+    """
+    if mask.numel() == 0:
+        return q, mask
+    mask = arguments.checked_mask(mask, q, mask.shape)  # Without the axes that it is expanded over.
+    largest = mask.amax(-1, keepdim=True)
+    filled = largest.isfinite() & ~masks.visible(largest)
+    return q if mask.dtype == torch.float16 else q.where(~filled, 0), mask - largest.where(filled, 0)
 
 
 def _keel_is_calling() -> bool:

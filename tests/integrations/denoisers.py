@@ -86,6 +86,36 @@ def h3(side, heads=2):
     }
 
 
+def kandinsky(side):
+    """Its visual blocks attend under a `BlockMask` of their own."""
+    sizes = {"in_text_dim": 16, "in_text_dim2": 16, "time_dim": 32, "model_dim": 64, "ff_dim": 32}
+    model = diffusers.Kandinsky5Transformer3DModel(
+        **sizes, num_text_blocks=1, num_visual_blocks=1, attention_type="nabla"
+    )
+    return model, {
+        "hidden_states": torch.randn(1, 2, 16, 16, 4),
+        "encoder_hidden_states": torch.randn(1, TEXT, 16),
+        "timestep": torch.tensor([500.0]),
+        "pooled_projections": torch.randn(1, 16),
+        "visual_rope_pos": [torch.arange(size) for size in (2, 8, 8)],
+        "text_rope_pos": torch.arange(TEXT),
+        "sparse_params": {"sta_mask": torch.eye(2, dtype=torch.bool)[None, None], "P": 0.5, "to_fractal": True},
+    }
+
+
+def ace_step(side):
+    """Its first layer has a sliding window, which it gives to flash attention in place of a mask."""
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    model = diffusers.AceStepTransformer1DModel(64, 32, num_hidden_layers=2, **heads, sliding_window=4)
+    return model, {
+        "hidden_states": torch.randn(1, side * side, 64),
+        "context_latents": torch.randn(1, side * side, 128),
+        "encoder_hidden_states": torch.randn(1, TEXT, 64),
+        "timestep": torch.tensor([0.5]),
+        "timestep_r": torch.tensor([0.5]),
+    }
+
+
 def _places(side):
     return torch.cartesian_prod(torch.zeros(1), torch.arange(float(side)), torch.arange(float(side)))
 
@@ -95,5 +125,5 @@ def build(family, side=12, device="cpu", **options):
     torch.manual_seed(0)
     model, inputs = family(side, **options)
     model.eval().to(device)
-    inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+    inputs = {name: x.to(device) if isinstance(x, torch.Tensor) else x for name, x in inputs.items()}
     return model, torch.no_grad()(lambda: model(**inputs, return_dict=False)[0].cpu())

@@ -1,7 +1,11 @@
 """`keel_attention.diffusers` on tiny models of diffusers' own classes."""
 
 import contextlib
+import copy
 import functools
+import gc
+import pickle
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,7 +14,7 @@ import torch.distributed as dist
 
 diffusers = pytest.importorskip("diffusers")
 
-from denoisers import TEXT, build, flux, h3, sd3, wan  # noqa: E402
+from denoisers import TEXT, ace_step, build, flux, h3, kandinsky, sd3, wan  # noqa: E402
 
 from keel_attention import Sparse, attend, audit  # noqa: E402
 from keel_attention.bench.inputs import relative_error  # noqa: E402
@@ -31,16 +35,17 @@ def backends(run):
 
 def run_sparse(run):
     """The output, and the exact rows of each call that ran sparse."""
-    with audit() as calls, mock.patch("keel_attention.sdpa_mode.attend", wraps=attend) as spy:
+    with audit() as calls, mock.patch("keel_attention.integrations.sdpa_mode.attend", wraps=attend) as spy:
         out = run()
     pairs = zip(calls, spy.call_args_list, strict=True)
     return out, [given.kwargs["sparse"].exact_rows for call, given in pairs if call.density < 0.5]
 
 
 @pytest.mark.parametrize(("family", "count"), [(wan, 2), (flux, 2), (sd3, 1), (h3, 2)])
+@pytest.mark.oldest_torch
 def test_dense_and_back(device, caplog, family, count):
     model, run = build(family, device=device)
-    exact = run()
+    exact, classes = run(), list(map(type, model.modules()))
     enable(model, backend="int8")
     assert backends(run) == count * ["int8"]
     assert 0 < relative_error(run(), exact) < BOUND
@@ -48,6 +53,7 @@ def test_dense_and_back(device, caplog, family, count):
     assert backends(run) == count * ["precise"]
     disable(model)
     assert torch.equal(run(), exact)
+    assert list(map(type, model.modules())) == classes
     assert not caplog.messages
 
 
@@ -66,7 +72,6 @@ def test_sparse_keeps_the_text_rows_exact(device, caplog, family, text_rows):
     enable(model, backend="int8", sparse=Sparse(density=0.1, exact_rows=[(500, 510)]))
     out, exact_rows = run_sparse(run)
     assert exact_rows == [((500, 510), *rows) for rows in text_rows]
-    print("ERR", relative_error(out, exact))
     assert relative_error(out, exact) < 4 * BOUND
     assert not caplog.messages
 
@@ -93,8 +98,8 @@ def wan_pipeline():
     pipeline.set_progress_bar_config(disable=True)
     text = torch.randn(1, TEXT, 16)
 
-    def render(**options):
-        size = {"height": 64, "width": 64, "num_frames": 1, "num_inference_steps": 2, "guidance_scale": 1}
+    def render(pipeline=pipeline, steps=2, **options):
+        size = {"height": 64, "width": 64, "num_frames": 1, "num_inference_steps": steps, "guidance_scale": 1}
         return pipeline(prompt_embeds=text, generator=torch.manual_seed(0), output_type="pt", **size, **options).frames
 
     return pipeline, render
@@ -111,6 +116,67 @@ def test_a_pipeline_runs_both_its_denoisers_on_keel_but_not_its_autoencoder():
     assert torch.equal(render(), exact)
 
 
+def sparse_steps(render, **options):
+    """A 1 for each step that asks for sparsity. These calls are too short for it, and say so."""
+    with audit() as calls:
+        render(**options)
+    return "".join("1" if call.reason else "0" for call in calls[::2])
+
+
+@pytest.mark.parametrize(
+    ("share", "expected"),
+    [(None, "0111"), (None, "000111111111111"), (0, "11"), (0.5, "0011"), (1, "00")],
+)
+def test_the_first_steps_of_every_clip_are_dense(caplog, share, expected):
+    pipeline, render = wan_pipeline()
+    enable(pipeline, sparse=SPARSE, dense_first_steps=share)
+    assert [sparse_steps(render, steps=len(expected)) for _ in range(2)] == 2 * [expected]
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+def test_the_first_steps_after_an_interrupt_on_a_new_scheduler_and_in_a_copy():
+    pipeline, render = wan_pipeline()
+    enable(pipeline, sparse=SPARSE)
+    with pytest.raises(KeyboardInterrupt):
+        render(steps=4, callback_on_step_end=mock.Mock(side_effect=KeyboardInterrupt))
+    assert sparse_steps(render, steps=4) == "0111"
+    assert sparse_steps(render, steps=4, pipeline=copy.deepcopy(pipeline)) == "0111"
+    pipeline.scheduler = diffusers.UniPCMultistepScheduler()
+    assert sparse_steps(render, steps=4) == "0111"
+
+
+def test_the_first_steps_on_a_scheduler_that_does_not_count_them():
+    model = diffusers.DiTTransformer2DModel(2, 32, out_channels=4, num_layers=1, sample_size=8).eval()
+    pipeline = diffusers.DiTPipeline(model, diffusers.AutoencoderKL(), diffusers.DDIMScheduler())
+    enable(pipeline, sparse=SPARSE)
+    with audit() as calls:
+        pipeline([1], num_inference_steps=4)
+    assert [call.reason is not None for call in calls] == [False, True, True, True]
+
+
+def test_a_model_that_outlives_its_pipeline_stays_dense_and_says_so(caplog):
+    pipeline = wan_pipeline()[0]
+    pipeline.transformer, run = build(wan)
+    enable(pipeline, sparse=SPARSE)
+    alive = weakref.ref(pipeline)
+    del pipeline
+    gc.collect()
+    assert alive() is None
+    assert sparse_steps(run) == "0"
+    assert "cannot tell the pipeline's step" in caplog.text
+
+
+@pytest.mark.oldest_torch
+def test_a_compiled_model_is_not_compiled_again_for_each_step():
+    pipeline, render = wan_pipeline()
+    pipeline.transformer_2 = pipeline.transformer
+    enable(pipeline, backend="int8", sparse=SPARSE)
+    pipeline.transformer.compile(backend="eager", fullgraph=True)
+    assert sparse_steps(render, steps=3) == "011"
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert sparse_steps(render, steps=6) == "001111"
+
+
 def test_the_options_can_change_between_steps():
     pipeline, render = wan_pipeline()
     enable(pipeline, backend="precise")
@@ -125,10 +191,89 @@ def test_the_options_can_change_between_steps():
 def test_it_overrides_diffusers_backend_and_gives_it_back():
     model, run = build(flux)
     with diffusers.attention_backend("native"):  # set_attention_backend also sets the whole process's.
-        model.set_attention_backend("flex")
+        model.set_attention_backend("_native_cudnn")
         enable(model, backend="int8")
         assert backends(run) == 2 * ["int8"]
-    assert {processor._attention_backend for processor in model.attn_processors.values()} == {"flex"}
+    assert {processor._attention_backend for processor in model.attn_processors.values()} == {"_native_cudnn"}
+
+
+def test_a_block_mask_on_flex_is_left_alone_and_named(caplog):
+    model, run = build(kandinsky)
+    with diffusers.attention_backend("native"), torch.compiler.set_stance("force_eager"):
+        model.set_attention_backend("flex")
+        expected = run()
+        enable(model, backend="int8")
+        assert torch.equal(run(), expected)
+    assert "leaves Kandinsky5AttnProcessor on the backend 'flex'" in caplog.text
+
+
+@pytest.mark.parametrize("for_the_process", [False, True])
+def test_a_sliding_window_on_flash_is_left_alone_and_named(caplog, monkeypatch, for_the_process):
+    def flash(query, key, value, window_size=None, **_):
+        rows = torch.arange(query.shape[1])
+        mask = window_size and (rows - rows[:, None]).abs() <= window_size[0]
+        qkv = (x.transpose(1, 2) for x in (query, key, value))
+        return torch.nn.functional.scaled_dot_product_attention(*qkv, mask).transpose(1, 2)
+
+    model, run = build(ace_step)
+    expected, name = run(), diffusers.AttentionBackendName.FLASH
+    registry = diffusers.models.attention_dispatch._AttentionBackendRegistry
+    monkeypatch.setitem(registry._backends, name, flash)
+    if for_the_process:
+        monkeypatch.setattr(registry, "_active_backend", name)
+    else:
+        monkeypatch.setattr(type(model.layers[0].self_attn.processor), "_attention_backend", name)
+    enable(model, backend="int8")
+    assert relative_error(run(), expected) < 1e-5
+    assert "leaves AceStepAttnProcessor2_0 on the backend 'flash'" in caplog.text
+
+
+@pytest.mark.parametrize("keel_first", [True, False])
+def test_beside_a_cache(caplog, keel_first):
+    model, run = build(wan)
+    if keel_first:
+        enable(model, backend="int8")
+    model.enable_cache(diffusers.PyramidAttentionBroadcastConfig(2))
+    if not keel_first:
+        enable(model, backend="int8")
+    with model.cache_context("cond", timestep=500):
+        assert [len(backends(run)) for _ in range(3)] == [2, 1, 2]
+    model.disable_cache()
+    assert backends(run) == 2 * ["int8"]
+    assert not caplog.messages
+
+
+@torch.no_grad()
+def test_guidance_that_skips_the_scores_still_skips_them():
+    model = diffusers.DiTTransformer2DModel(2, 32, num_layers=2, sample_size=8).eval()
+    enable(model, backend="int8")
+    skip = {"skip_attention": False, "skip_attention_scores": True, "skip_ff": False}
+    diffusers.apply_layer_skip(model, diffusers.LayerSkipConfig([0], "transformer_blocks", **skip))
+    assert backends(lambda: model(torch.randn(1, 4, 8, 8), torch.tensor([1]), torch.tensor([1]))) == ["int8"]
+
+
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))], ids=["copy", "pickle"]
+)
+@torch.no_grad()
+def test_a_copy_runs_its_own_weights_and_is_disabled_alone(clone):
+    model, inputs = flux(12)
+    enable(model, backend="int8", sparse=SPARSE)
+    expected, other = model(**inputs).sample, clone(model)
+    for weight in model.parameters():
+        weight.zero_()
+    assert torch.equal(other(**inputs).sample, expected)
+    disable(other)
+    assert [backends(functools.partial(each, **inputs)) for each in (model, other)] == [2 * ["int8"], []]
+
+
+def test_an_interrupt_leaves_no_mode_behind():
+    model, run = build(wan)
+    enable(model, backend="int8")
+    model.blocks[0].attn1.to_q.register_forward_hook(mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    assert not torch.overrides._get_current_function_mode_stack()
 
 
 def test_it_outlasts_new_processors():
@@ -169,6 +314,7 @@ def test_beside_offloading(kind, keel_first):
     assert backends(run) == 2 * ["precise"]
 
 
+@pytest.mark.oldest_torch
 def test_compiled_blocks_are_whole_graphs_and_learn_the_text_rows():
     model, run = build(flux, LONG, heads=1)
     enable(model, backend="int8", sparse=SPARSE)
@@ -189,6 +335,10 @@ def test_a_bad_option_changes_nothing():
     enable(model, backend="int8")
     with pytest.raises(ValueError, match="backend must be one of"):
         enable(model, backend="fp8")
+    with pytest.raises(ValueError, match="from 0 to 1"):
+        enable(model, dense_first_steps=2)
+    with pytest.raises(ValueError, match="needs a pipeline"):
+        enable(model, dense_first_steps=0.2)
     assert backends(run) == 2 * ["int8"]
 
 

@@ -110,6 +110,7 @@ def test_key_masks(processes, device, shape, additive, covers):
     assert_same(shares, in_one_process(device, q, k, v, attn_mask=mask))
 
 
+@pytest.mark.oldest_torch
 def test_a_mask_may_broadcast_on_one_rank_and_not_on_another(processes):
     qkv, keep = rows_of(), torch.rand(2, 4, 1, 300) < 0.5
     keep[..., :150] = True
@@ -149,6 +150,7 @@ def into_q(rank, calls):
     return q
 
 
+@pytest.mark.oldest_torch
 def test_out_may_be_q(processes):
     qkv = rows_of(7)
     shares = processes.run(2, into_q, calls_for((2, 1), *qkv, exchange_limit=ONE_HEAD_A_STEP))
@@ -160,6 +162,7 @@ def under_autocast(rank, calls):
         return own_call(rank, calls)
 
 
+@pytest.mark.oldest_torch
 def test_autocast(processes):
     qkv = rows_of(dtype=torch.float32)
     shares = processes.run(2, under_autocast, calls_for((1, 1), *qkv))
@@ -223,7 +226,7 @@ def test_the_audit_says_why_a_sparse_call_ran_dense(processes):
 def watched(rank, calls):
     """The order of exchanges and attention, and the bytes of all the memory that the exchanges used."""
     events, buffers = [], {}
-    real_exchange, real_attention = dist.all_to_all_single, keel_attention.api.attention
+    real_exchange, real_attention = dist.all_to_all_single, keel_attention.call.dispatch.run
 
     def exchange(target, source, *arguments, **options):
         buffers.update({x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in (target, source)})
@@ -236,7 +239,7 @@ def watched(rank, calls):
         return real_attention(*arguments, **options)
 
     in_flight = []
-    with mock.patch.object(dist, "all_to_all_single", exchange), mock.patch("keel_attention.api.attention", attend):
+    with mock.patch.object(dist, "all_to_all_single", exchange), mock.patch("keel_attention.call.dispatch.run", attend):
         share = own_call(rank, calls)
     return share, in_flight, sum(buffers.values())
 
@@ -324,5 +327,6 @@ def test_one_ranks_error_reaches_the_others(processes, change, kind, cause):
     assert_rank_1_failed(errors_of(processes, change, attn_mask=torch.ones(60, dtype=torch.bool)), kind, cause)
 
 
+@pytest.mark.oldest_torch
 def test_cancelling_one_rank_between_steps_ends_the_call_on_all(processes):
     assert_rank_1_failed(errors_of(processes, lambda _: {}, cancelled_rank=1), KeyboardInterrupt, "cancelled")

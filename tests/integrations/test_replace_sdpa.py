@@ -7,11 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import keel_attention
 from keel_attention import Sparse, attention, audit, replace_sdpa
 from keel_attention.bench.inputs import make, relative_error
+
+pytestmark = pytest.mark.oldest_torch
 
 
 @pytest.fixture
@@ -64,6 +68,11 @@ def with_gradients(q, k, v):
     return torch.autograd.grad(sdpa(q, k, v).square().sum(), q)[0]
 
 
+def with_tangents(q, k, v):
+    with forward_ad.dual_level(), sdpa_kernel(SDPBackend.MATH):
+        return forward_ad.unpack_dual(sdpa(q, forward_ad.make_dual(k, v), v)).tangent
+
+
 class Subclass(torch.Tensor):
     pass
 
@@ -74,6 +83,7 @@ class Subclass(torch.Tensor):
     [
         (lambda *qkv: sdpa(*qkv, dropout_p=0.5), "dropout"),
         (with_gradients, "gradients"),
+        (with_tangents, "gradients"),
         (lambda q, k, v: sdpa(q.as_subclass(Subclass), k, v), "subclass"),
         (lambda *qkv: torch.vmap(sdpa)(*qkv), "torch.func"),
     ],
@@ -85,6 +95,30 @@ def test_what_keel_cannot_take_stays_on_pytorch_with_one_warning(qkv, caplog, ca
         assert torch.equal(call(*qkv), expected)
         call(*qkv)
     assert sum(reason in message for message in caplog.messages) == 1
+
+
+def test_a_repeated_call_of_attention_does_not_drop_a_tangent(qkv):
+    q, k, v = qkv
+    attention(q, k, v, backend="int8")
+    with forward_ad.dual_level(), pytest.raises(keel_attention.errors.Unsupported, match="gradients"):
+        attention(forward_ad.make_dual(q, v), k, v, backend="int8")
+
+
+@pytest.mark.parametrize("backend", ["int8", "pytorch"])
+@pytest.mark.parametrize("mask_rows", [1, 200])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+def test_a_row_that_a_finite_fill_covers_wholly_attends_as_in_pytorch(qkv, device, dtype, mask_rows, backend):
+    q, k, v = (x.to(device, dtype) for x in qkv)
+    mask = q.new_zeros(1, 4, mask_rows, 200)
+    mask[:, 0, :50] = mask[:, 1, :, 100:] = torch.finfo(dtype).min
+    mask[:, 2, :50] = -torch.inf
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = sdpa(q, k, v, mask)
+    with replace_sdpa(backend=backend), audit() as calls:
+        out = sdpa(q, k, v, mask.expand(-1, -1, 200, -1))
+    assert calls[0].backend == backend
+    assert max(relative_error(out[:, head, :50], expected[:, head, :50]) for head in (0, 1, 3)) < 0.02
+    assert not out[:, 2, :50].any()
 
 
 def test_grouped_heads_still_need_enable_gqa(qkv):
@@ -118,6 +152,7 @@ def test_a_compiled_function_is_one_graph_with_keel_in_it(qkv):
     assert torch.equal(compiled(*qkv), 2 * sdpa(*qkv))
 
 
+@pytest.mark.once
 @torch.no_grad()
 def test_a_trained_transformers_model(device):
     transformers = pytest.importorskip("transformers")
@@ -131,10 +166,10 @@ def test_a_trained_transformers_model(device):
     with replace_sdpa(backend="int8"), audit() as calls:
         out = model(picture).last_hidden_state
     assert [(call.backend, call.shape) for call in calls] == 12 * [("int8", (1, 6, 6, 257, 257, 64))]
-    print("ERR", relative_error(out, exact))
     assert 0 < relative_error(out, exact) < 0.04
 
 
+@pytest.mark.once
 def test_the_package_needs_no_diffusers():
     code = (
         "import sys; sys.modules['diffusers'] = None; import keel_attention; assert 'torch' not in sys.modules\n"

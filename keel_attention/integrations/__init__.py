@@ -1,0 +1,1 @@
+"""Keel behind other libraries' interfaces."""
