@@ -1,6 +1,6 @@
 """INT8 attention for PyTorch. Importing the package loads neither torch nor the native module."""
 
-import importlib
+import importlib.util
 import os
 import shlex
 import subprocess
@@ -11,58 +11,23 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import diffusers as diffusers
     from . import parallel as parallel
-    from .api import attend, attention
-    from .auditing import audit
-    from .kitchen import (
-        PrequantizedInt8Attention,
-        int8_attention,
-        int8_attention_from_prequantized,
-        int8_attention_is_available,
-        prequantize_int8_attention,
-    )
-    from .pacing import cancellable
-    from .packed import PackedKV, pack
-    from .sdpa_mode import replace_sdpa
-    from .sparsity import Sparse
+    from .exports import *  # noqa: F403
 
-__version__ = "0.1.0"
-__all__ = [
-    "PackedKV",
-    "PrequantizedInt8Attention",
-    "Sparse",
-    "attend",
-    "attention",
-    "audit",
-    "cancellable",
-    "int8_attention",
-    "int8_attention_from_prequantized",
-    "int8_attention_is_available",
-    "pack",
-    "prequantize_int8_attention",
-    "replace_sdpa",
-]
-_HOMES = {
-    "attention": "api",
-    "attend": "api",
-    "audit": "auditing",
-    "cancellable": "pacing",
-    "pack": "packed",
-    "PackedKV": "packed",
-    "replace_sdpa": "sdpa_mode",
-    "Sparse": "sparsity",
-}
-_SUBMODULES = ("diffusers", "parallel")  # Not in __all__, since `import *` must not need diffusers.
+__version__ = "0.2.0"
 _SCRIPT = Path(__file__).resolve().parent.parent / "keel.py"
 # Settled on import, so that a refusal in the middle of a render does not depend on the disk.
 ENTRY_POINT = (str(_SCRIPT),) if _SCRIPT.is_file() else ("-m", "keel_attention")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    if name.isidentifier() and importlib.util.find_spec(f".{name}", __name__):
         return importlib.import_module(f".{name}", __name__)
-    if name not in __all__:
+    if name == "__all__" or not name.startswith("_"):
+        exports = vars(importlib.import_module(".exports", __name__))
+        public = {key: value for key, value in exports.items() if not key.startswith("_")}
+        globals().update(public, __all__=list(public))
+    if name not in globals():
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f".{_HOMES.get(name, 'kitchen')}", __name__), name)
     return globals()[name]
 
 

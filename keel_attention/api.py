@@ -5,8 +5,11 @@ from typing import Any, Literal, overload
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from . import compiled, dispatch
-from .sparsity import Sparse
+from .call import compiled, dispatch
+from .call.options import Options
+from .call.sparsity import Sparsity
+
+_new = tuple.__new__  # A named tuple's own constructor is in Python, and adds 3% to a call's time on the host.
 
 
 @overload
@@ -28,7 +31,7 @@ def attention(  # type: ignore[misc]
     kernel: str | None = None,
     scratch_limit: int | None = None,
     out: Tensor | None = None,
-    sparse: Sparse | None = None,
+    sparse: Sparsity | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(q k^T * scale + attn_mask) v, on tensors of [batch, heads, rows, dim] with any strides.
 
@@ -38,11 +41,11 @@ def attention(  # type: ignore[misc]
     or "pytorch". "int8" and "precise" raise `errors.Unsupported` with the reason when they cannot take the call.
     `kernel` forces "portable" or "hopper". `scratch_limit` is in bytes, 128 MiB by default. `return_lse` adds each
     row's log-sum-exp: natural log, float32, [batch, heads, rows]. `out` receives the output, and is returned.
-    `sparse` trades a stated error for speed on long calls; `audit` tells what came of it.
+    `sparse` is a `Sparse`, which trades a stated error for speed, or a `BlockMask`; `audit` tells what came of it.
     """
     run = compiled.trace if is_compiling() else dispatch.run
-    given = (scale, is_causal, return_lse, scratch_limit, backend, kernel, False, sparse)
-    out, lse = run(q, k, v, attn_mask, out, given)
+    options = _new(Options, (scale, is_causal, return_lse, scratch_limit, backend, kernel, False, None))
+    out, lse = run(q, k, v, attn_mask, out, options, sparse)
     return out if lse is None else (out, lse)
 
 
@@ -58,8 +61,9 @@ def attend(
     kernel: str | None = None,
     scratch_limit: int | None = None,
     out: Tensor | None = None,
-    sparse: Sparse | None = None,
+    sparse: Sparsity | None = None,
 ) -> Tensor:
     """As `attention`, but a call that "int8" or "precise" cannot take goes to PyTorch, with a line in the log."""
     run = compiled.trace if is_compiling() else dispatch.run
-    return run(q, k, v, attn_mask, out, (scale, is_causal, False, scratch_limit, backend, kernel, True, sparse))[0]
+    options = _new(Options, (scale, is_causal, False, scratch_limit, backend, kernel, True, None))
+    return run(q, k, v, attn_mask, out, options, sparse)[0]

@@ -2,5 +2,3 @@
 
 from .command import add_arguments, first_run, quick_comparison, run
 from .tuning import tune
-
-__all__ = ["add_arguments", "first_run", "quick_comparison", "run", "tune"]

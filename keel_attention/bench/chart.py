@@ -18,8 +18,7 @@ _COLOURS = {
     "cuDNN": "#777777",
     "comfy-kitchen": "#e69f00",
     "SageAttention": "#cc79a7",
-    "Sol-Attn": "#e69f00",
-    "Sol-Attn, key_order_from": "#d55e00",
+    "Spark, order given": "#e69f00",
 }
 _HEADING = 'font-weight="bold" font-size="14"'
 _WIDTH, _MARGIN, _BARS, _PANEL = 1100, 20, 200, 300

@@ -4,17 +4,20 @@ import argparse
 import json
 import platform
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import __version__, safety, size_rule
+from .. import __version__, safety
+from ..call import size_rule
 from . import chart, inputs, sparse, suite
 from .contenders import contenders, peer_versions
 from .suite import SHAPES, Case, Row
 from .tuning import tune
+
+Show = Callable[[str], None]
 
 _DEFAULT_SHAPES = ["h3", "h3-window", "flux", "sdxl", "wan-cross", "dim-64"]
 _BRIEF = ("keel hopper", "keel portable", "pytorch")
@@ -43,59 +46,48 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps({"version": 1} | table, indent=2) if args.json else f"\n{table['summary']}")
         return 0
 
+    name, measure = ("keel-bench", _dense) if args.sparse is None else ("keel-sparse", _sparse)
+    data, picture = args.output / f"{name}.json", args.output / f"{name}.svg"
     args.output.mkdir(parents=True, exist_ok=True)
-    if args.sparse is not None:
-        return _run_sparse(args, device)
-    data, picture = args.output / "keel-bench.json", args.output / "keel-bench.svg"
     data.touch()  # A folder that cannot be written should fail now, not after the benchmark.
-    on_gpu = device.type == "cuda"
-    shapes = args.shapes or (_DEFAULT_SHAPES if on_gpu else ["small"])
-    field = contenders(device)
-    result = describe_machine(device)
-    stream = sys.stderr if args.json else sys.stdout
-
-    def shown(rows: Iterable[Row]) -> list[Row]:
-        kept = []
-        for row in rows:
-            print(suite.describe(row), file=stream, flush=True)
-            kept.append(row)
-        return kept
-
+    result, stream = describe_machine(device), sys.stderr if args.json else sys.stdout
     print(f"{result['device']}, torch {result['torch']}", file=stream)
-    names = [name for name in SHAPES if name != "small"] if "all" in shapes else shapes
     with safety.recording("bench"):
-        result["speed"] = [row for name in names for row in shown(suite.speed(name, SHAPES[name], field, device))]
-        del field["keel auto"]
-        result["accuracy"] = shown(suite.accuracy(30_000 if on_gpu else 2_048, field, device))
-
+        drawing = measure(args, device, result, lambda line: print(line, file=stream, flush=True))
     text = json.dumps(result, indent=2)
     data.write_text(text + "\n", encoding="utf-8")
-    picture.write_text(chart.draw(result["device"], result["speed"], result["accuracy"]), encoding="utf-8")
+    picture.write_text(drawing, encoding="utf-8")
     print(text if args.json else f"Wrote {data} and {picture}")
     return 0
 
 
-def _run_sparse(args: argparse.Namespace, device: torch.device) -> int:
-    data, picture = args.output / "keel-sparse.json", args.output / "keel-sparse.svg"
-    data.touch()
+def _shown(rows: Iterable[Row], describe: Callable[[Row], str], show: Show) -> Iterator[Row]:
+    for row in rows:
+        show(describe(row))
+        yield row
+
+
+def _dense(args: argparse.Namespace, device: torch.device, result: Row, show: Show) -> str:
+    """Adds its rows to `result`, and gives their chart."""
+    on_gpu, field = device.type == "cuda", contenders(device)
+    shapes = args.shapes or (_DEFAULT_SHAPES if on_gpu else ["small"])
+    names = [name for name in SHAPES if name != "small"] if "all" in shapes else shapes
+    speed = (row for name in names for row in suite.speed(name, SHAPES[name], field, device))
+    result["speed"] = list(_shown(speed, suite.describe, show))
+    del field["keel auto"]
+    result["accuracy"] = list(_shown(suite.accuracy(30_000 if on_gpu else 2_048, field, device), suite.describe, show))
+    return chart.draw(result["device"], result["speed"], result["accuracy"])
+
+
+def _sparse(args: argparse.Namespace, device: torch.device, result: Row, show: Show) -> str:
     if args.sparse:
         qkv, scale = sparse.load_capture(Path(args.sparse), device), sparse.CAPTURE_SCALE
     else:
         rows, heads, dim = (30_000, 56, 128) if device.type == "cuda" else (4_096, 1, 32)
         qkv, scale = inputs.make("video", rows, rows, heads, dim, device=device), None
-    result: dict[str, Any] = describe_machine(device) | {
-        "input": "captured" if args.sparse else "synthetic",
-        "sparse": [],
-    }
-    with safety.recording("bench"):
-        for row in sparse.sweep(qkv, scale):
-            print(sparse.describe(row), file=sys.stderr if args.json else sys.stdout, flush=True)
-            result["sparse"].append(row)
-    text = json.dumps(result, indent=2)
-    data.write_text(text + "\n", encoding="utf-8")
-    picture.write_text(chart.draw_curves(result["device"], result["sparse"]), encoding="utf-8")
-    print(text if args.json else f"Wrote {data} and {picture}")
-    return 0
+    result["input"] = "captured" if args.sparse else "synthetic"
+    result["sparse"] = list(_shown(sparse.sweep(qkv, scale), sparse.describe, show))
+    return chart.draw_curves(result["device"], result["sparse"])
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Time against error for sparse attention: Keel's at each tolerance, and comfy-kitchen's Sol-Attn at each setting."""
+"""Time against error for sparse attention: Keel's at each tolerance, and comfy-kitchen's Spark at each share kept."""
 
 import functools
 import importlib
@@ -11,25 +11,18 @@ import torch
 from torch import Tensor
 
 from ..api import attention
-from ..auditing import audit
+from ..call.audit import audit
+from ..call.sparsity import Sparse
 from ..safety import safe_mode_reason
-from ..sparsity import Sparse
 from . import inputs, timing
 from .suite import Row, attempt
 
-TOLERANCES = (0.03, 0.05, 0.1, 0.15, 0.25, 0.4)
+TOLERANCES = (0.03, 0.05, 0.07, 0.1, 0.15, 0.25)
 CAPTURE_SCALE = 0.125
 TRAINED_LAYERS = range(2, 24, 3)
-SOL_DEFAULT = "tau 1.3, as in ComfyUI"
+SPARK = "Spark, order given"
+SPARK_KEEPS = (0.1, 0.2, 0.4)  # ComfyUI's node starts at 0.2.
 _H3_HEADS = 56
-_SOL_SETTINGS: dict[str, dict[str, dict[str, Any]]] = {
-    "Sol-Attn": {
-        SOL_DEFAULT: {"tau": 1.3, "token_aug": 256},
-        **{f"tau {tau}": {"tau": tau} for tau in (0.0, 0.5, 1.0, 1.5, 2.0)},
-        **{f"top {ratio}": {"topk_ratio": ratio} for ratio in (0.1, 0.2, 0.4)},
-    },
-    "Sol-Attn, key_order_from": {f"top {ratio}": {"topk_ratio": ratio, "key_order_from": 0} for ratio in (0.1, 0.3)},
-}
 
 
 def load_capture(folder: Path, device: torch.device, layers: range = TRAINED_LAYERS, head: int = 0) -> inputs.Qkv:
@@ -72,6 +65,15 @@ def sweep(qkv: inputs.Qkv, scale: float | None = None) -> Iterator[Row]:
             "scratch_bytes": timing.scratch_bytes(call, device),
         }
 
+    def spark(keep: float) -> Row:
+        """Its grouping is left out of the time: nearly all of that is `torch.linalg.eigh`, which may get faster."""
+        kitchen = importlib.import_module("comfy_kitchen.backends.cuda")
+        if not hasattr(kitchen, "sol_key_order"):
+            raise ImportError("this comfy-kitchen has no Spark")
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        order = kitchen.sol_key_order(q, k)
+        return measure(lambda: kitchen.sol_attn(q, k, v, scale=scale, topk_ratio=keep, order=order).transpose(1, 2))
+
     on_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
     settings = {"dense": None} | {f"tolerance {tolerance}": Sparse(tolerance=tolerance) for tolerance in TOLERANCES}
     for kernel in ("portable", "hopper") if on_hopper else ("portable",):
@@ -81,10 +83,8 @@ def sweep(qkv: inputs.Qkv, scale: float | None = None) -> Iterator[Row]:
             )
             yield attempt({"backend": f"keel {kernel}", "setting": name}, functools.partial(measure, call))
     if device.type == "cuda" and importlib.util.find_spec("comfy_kitchen") and not safe_mode_reason(device.index or 0):
-        for backend, its_settings in _SOL_SETTINGS.items():
-            for name, options in its_settings.items():
-                peer = functools.partial(_sol_attn, *qkv, scale=scale, **options)
-                yield attempt({"backend": backend, "setting": name}, functools.partial(measure, peer))
+        for keep in SPARK_KEEPS:
+            yield attempt({"backend": SPARK, "setting": f"keep {keep}"}, functools.partial(spark, keep))
 
 
 def describe(row: Row) -> str:
@@ -94,11 +94,3 @@ def describe(row: Row) -> str:
     text = f"{start}{row['ms']:9.2f} ms   error {row['error']:6.2%}   worst head {row['worst_head']:6.2%}"
     text += f"   density {row['density']:.3f}   estimate {row['estimate']:6.2%}" if "density" in row else ""
     return text + ("" if row["scratch_bytes"] is None else f"   scratch {row['scratch_bytes'] / 1e6:5.0f} MB")
-
-
-def _sol_attn(q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:
-    kitchen = importlib.import_module("comfy_kitchen")
-    if not hasattr(kitchen, "sol_attn"):
-        raise ImportError("this comfy-kitchen has no sol_attn")
-    out: Tensor = kitchen.sol_attn(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
-    return out.transpose(1, 2)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..errors import DeviceFault
+from ..errors import DeviceFault, is_out_of_memory
 from . import inputs, timing
 from .contenders import Attention
 
@@ -56,7 +56,9 @@ def attempt(row: Row, measure: Callable[[], Row]) -> Row:
 def speed(name: str, case: Case, contenders: dict[str, Attention], device: torch.device) -> Iterator[Row]:
     try:
         q, k, v = case.make(device)
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         yield {"shape": name, "backend": "all", "note": "the inputs do not fit this card's memory"}
         return
 

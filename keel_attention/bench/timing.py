@@ -1,11 +1,9 @@
 """Times whole calls."""
 
 import itertools
-import math
-import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,25 +15,14 @@ def milliseconds(call: Callable[[], object], device: torch.device, seconds: floa
     A call that alone takes longer than that is timed three times.
     """
     call()
-    once = _batches(call, device, 1, 1)[0]
+    once = batch_times(call, device, 1, 1)[0]
     if once > 1e3 * seconds:
-        return statistics.median([once, *_batches(call, device, 2, 1)])
+        return statistics.median([once, *batch_times(call, device, 2, 1)])
     call()  # The first batch starts behind this call, as the others start behind theirs.
-    return statistics.median(_batches(call, device, 5, max(1, int(1e3 * seconds / 5 / once))))
+    return statistics.median(batch_times(call, device, 5, max(1, int(1e3 * seconds / 5 / once))))
 
 
-def race(calls: Sequence[Callable[[], object]], device: torch.device, rounds: int = 7) -> list[float]:
-    """Each call's best milliseconds in turns of about 2 ms. The order is shuffled, since a turn moves the clock."""
-    counts = [max(1, int(2 / _batches(call, device, 3, 1)[-1])) for call in calls]
-    best, shuffler = [math.inf] * len(calls), random.Random(0)
-    for _ in range(rounds):
-        for which in shuffler.sample(range(len(calls)), len(calls)):
-            calls[which]()  # The batch starts behind this call.
-            best[which] = min(best[which], *_batches(calls[which], device, 1, counts[which]))
-    return best
-
-
-def _batches(call: Callable[[], object], device: torch.device, batches: int, count: int) -> list[float]:
+def batch_times(call: Callable[[], object], device: torch.device, batches: int, count: int) -> list[float]:
     """Each batch's milliseconds for a call. Nothing waits for the GPU between them."""
 
     def mark() -> Any:

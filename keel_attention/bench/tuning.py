@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import native, safety, size_rule
+from .. import native, safety
 from ..api import attention
+from ..call import size_rule
+from ..call.route import forget_routes
 from ..errors import Unsupported
-from ..routing import forget_routes
 from . import inputs, timing
 from .suite import Case
 
@@ -55,7 +56,7 @@ def measure(
     milliseconds(_KERNEL_CASE, 0.3, backend="int8")  # Raises if no kernel may run, and warms the card up.
     kernels = {}
     for kernel in native.load().kernels():
-        if kernel["dim"] == _KERNEL_CASE.dim and not (kernel["masked"] or kernel["sparse"]):
+        if kernel["dim"] == _KERNEL_CASE.dim and not (kernel["masked"] or kernel["sparse"] or kernel["blocks"]):
             try:
                 kernels[kernel["name"]] = milliseconds(_KERNEL_CASE, 0.3, backend="int8", kernel=kernel["name"])
             except Unsupported:

@@ -1,70 +1,32 @@
-"""Checks an attention call's arguments, before anything runs."""
-
-import enum
-import numbers
-from typing import Any, NamedTuple
+"""Checks an attention call's tensors, before anything runs."""
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import overlap
-from .sparsity import Sparse
 
-BACKENDS = ("auto", "int8", "precise", "pytorch")
-KERNEL_FAMILIES = ("portable", "hopper")
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_FLOAT32_MAX = 3.4e38
 
 
-class Stage(enum.Enum):
-    """A caller that holds the packed K and V runs a call in two halves. As in native/runtime/plan.h."""
-
-    WHOLE = 0
-    PACK = 1
-    ATTEND = 2
-
-
-class Options(NamedTuple):
-    """The arguments that are not tensors, checked and with their defaults."""
-
-    scale: float
-    causal: bool
-    return_lse: bool
-    scratch_limit: int | None
-    backend: str
-    kernel: str | None
-    may_fall_back: bool  # To PyTorch, from a backend that cannot take the call.
-    sparse: Sparse | None
-    stage: Stage = Stage.WHOLE
-
-
-Given = tuple[Any, ...]  # What the caller gave for each of them but the stage, in that order.
-
-
-def checked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, given: Given) -> tuple[Tensor | None, Options]:
-    """The checked mask and options of a call that `forms.is_standard` accepts."""
-    scale, causal, return_lse, limit, backend, kernel, may_fall_back, sparse = given
-    batch, heads, queries, dim = q.shape
-    keys = k.shape[2]
+def checked(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor | None:
+    """Checks the sizes of a call that `forms.is_standard` accepts, and returns its `checked_mask`."""
+    dim, keys = q.shape[3], k.shape[2]
     if k.shape[3] != dim:
         raise ValueError(f"k must have q's head size, {dim}, not {k.shape[3]}")
     if v.shape[2] != keys:
         raise ValueError(f"v must have k's {keys} rows, not {v.shape[2]}")
     if dim == 0:
         raise ValueError("q and k must have a head size of at least 1")
-    for name, flag in (("is_causal", causal), ("return_lse", return_lse)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be a bool, True or False, not {type(flag)}")
-    mask = None if mask is None else checked_mask(mask, q, (batch, heads, queries, keys))
-    scale = dim**-0.5 if scale is None else _checked_scale(scale)
-    limit = None if limit is None else _checked_limit(limit)
-    _check_choice(backend, kernel)
-    if sparse is not None and not isinstance(sparse, Sparse):
-        raise TypeError(f"sparse must be a keel_attention.Sparse or None, not {type(sparse).__name__}")
-    return mask, Options(scale, causal, return_lse, limit, backend, kernel, may_fall_back or backend == "auto", sparse)
+    return None if mask is None else checked_mask(mask, q, (*q.shape[:3], keys))
 
 
 def needs_gradients(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
+    """In either direction: a tangent of forward-mode differentiation counts."""
+    if forward_ad._current_level >= 0 and any(
+        x is not None and forward_ad.unpack_dual(x).tangent is not None for x in (q, k, v, mask)
+    ):
+        return True
     wanted = q.requires_grad or k.requires_grad or v.requires_grad or (mask is not None and mask.requires_grad)
     return wanted and torch.is_grad_enabled()
 
@@ -91,17 +53,6 @@ def check_out_memory(out: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor 
             raise ValueError(f"out must not overlap {name}")
     if overlap.between(out, q) and not overlap.same_view(out, q):
         raise ValueError("out must be the same view as q, or not overlap it")
-
-
-def _check_choice(backend: str, kernel: str | None) -> None:
-    if backend not in BACKENDS:
-        raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
-    if kernel is None:
-        return
-    if not isinstance(kernel, str) or kernel.partition("_")[0] not in KERNEL_FAMILIES:
-        raise ValueError(f"kernel must be None, one of {KERNEL_FAMILIES} or a kernel's full name, not {kernel!r}")
-    if backend == "pytorch":
-        raise ValueError("kernel must be None with backend='pytorch', which runs none of Keel's kernels")
 
 
 def check_tensor(name: str, tensor: Tensor, q: Tensor) -> None:
@@ -133,19 +84,3 @@ def checked_mask(mask: Tensor, q: Tensor, scores: tuple[int, ...]) -> Tensor:
         if mask.stride(axis) == 0 and sizes[axis] > 1 and not mask.requires_grad:
             mask = mask.narrow(axis, 0, 1)
     return mask
-
-
-def _checked_scale(scale: float) -> float:
-    if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
-        raise TypeError(f"scale must be a number or None, not {type(scale).__name__}")
-    if not -_FLOAT32_MAX <= scale <= _FLOAT32_MAX:
-        raise ValueError(f"scale must be finite in float32, not {scale}")
-    return float(scale)
-
-
-def _checked_limit(limit: int) -> int:
-    if isinstance(limit, bool) or not isinstance(limit, (int, numbers.Integral)):
-        raise TypeError(f"scratch_limit must be a whole number of bytes or None, not {type(limit).__name__}")
-    if limit < 0:
-        raise ValueError(f"scratch_limit must not be negative, but is {limit}")
-    return min(int(limit), 1 << 62)

@@ -12,10 +12,11 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from . import arguments
-from .arguments import Given
-from .call import Result
+from .layouts import Result
+from .options import Options
+from .sparsity import BlockMask, Sparsity
 
-Run = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Given], Result]
+Run = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Options, Sparsity | None], Result]
 
 
 def autocast_dtype(q: Tensor) -> torch.dtype | None:
@@ -27,7 +28,9 @@ def autocast_dtype(q: Tensor) -> torch.dtype | None:
 
 def autocast(q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
     dtype = autocast_dtype(q)
-    return [tensor.to(_cast(tensor.dtype, dtype)) for tensor in (q, k, v)]
+    q = q.to(_cast(q.dtype, dtype))
+    k = k.to(_cast(k.dtype, dtype))
+    return [q, k, v.to(_cast(v.dtype, dtype))]
 
 
 def is_standard(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
@@ -36,31 +39,42 @@ def is_standard(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
         arguments.check_tensor(name, tensor, q)
     if not q.ndim == k.ndim == v.ndim == 4 or not q.shape[0] == k.shape[0] == v.shape[0] or is_causal_bias(mask):
         return False
-    heads, key_heads = _heads(q, k, v, mask)
+    heads, kv_heads = _heads(q, k, v, mask)
     dtype = autocast_dtype(q)
     cast = all(_cast(tensor.dtype, dtype) == tensor.dtype for tensor in (q, k, v))
-    return cast and heads == q.shape[1] and key_heads == k.shape[1] == v.shape[1]
+    return cast and heads == q.shape[1] and kv_heads == k.shape[1] == v.shape[1]
 
 
 def run_standard(
-    run: Run, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor | None, given: Given
+    run: Run,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    out: Tensor | None,
+    options: Options,
+    sparse: Sparsity | None,
 ) -> Result:
     """`run` on the standard form of a call, with the results in the shape of the call's own."""
     if is_causal_bias(mask):
-        mask, given = _without_causal_bias(mask, q, k, given)
+        mask, options = _without_causal_bias(mask, q, k, options)
     rank = max(q.ndim, k.ndim, v.ndim)
+    if isinstance(sparse, BlockMask) and rank != 4:
+        raise ValueError(f"a BlockMask needs tensors of [batch, heads, rows, dim], but q is {list(q.shape)}")
     q, k, v = (_with_rank(tensor, max(rank, 4)) for tensor in autocast(q, k, v))
-    batch, (heads, key_heads) = _batch(q, k, v), _heads(q, k, v, mask)
+    batch, (heads, kv_heads) = _batch(q, k, v), _heads(q, k, v, mask)
     shape = (*batch, heads, q.shape[-2], v.shape[-1])[-rank:]
     if mask is not None:
         mask = _with_rank(arguments.checked_mask(mask, q, (*shape[:-1], k.shape[-2])), q.ndim)
         mask = _folded(mask, batch if math.prod(mask.shape[:-3]) != 1 else ())
-    q, k, v = _folded(with_heads(q, heads), batch), *(_folded(with_heads(x, key_heads), batch) for x in (k, v))
+    q = _folded(with_heads(q, heads), batch)
+    k = _folded(with_heads(k, kv_heads), batch)
+    v = _folded(with_heads(v, kv_heads), batch)
     target = None if out is None else _folded_out(out, q, shape, v)
-    if rank == 3 and heads == key_heads:  # As a batch of single heads, so that the output is contiguous.
+    if rank == 3 and heads == kv_heads:  # As a batch of single heads, so that the output is contiguous.
         q, k, v = q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1)
         mask, target = (None if tensor is None else tensor.transpose(0, 1) for tensor in (mask, target))
-    result, lse = run(q, k, v, mask, target, given)
+    result, lse = run(q, k, v, mask, target, options, sparse)
     return result.reshape(shape) if out is None else out, None if lse is None else lse.reshape(shape[:-1])
 
 
@@ -73,15 +87,15 @@ def is_causal_bias(mask: object) -> bool:
     return mask is not None and type(mask) is not Tensor and hasattr(mask, "seq_len_kv")
 
 
-def _without_causal_bias(bias: Any, q: Tensor, k: Tensor, given: Given) -> tuple[Tensor | None, Given]:
+def _without_causal_bias(bias: Any, q: Tensor, k: Tensor, options: Options) -> tuple[Tensor | None, Options]:
     queries, keys = q.shape[-2], k.shape[-2]
     if (bias.seq_len_q, bias.seq_len_kv) != (queries, keys):
         raise ValueError(
             f"attn_mask is for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, not {queries} and {keys}"
         )
     if bias.variant.name == "UPPER_LEFT" or queries == keys:
-        return None, (given[0], True, *given[2:])
-    return torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries), given
+        return None, options._replace(causal=True)
+    return torch.ones(queries, keys, dtype=torch.bool, device=q.device).tril_(keys - queries), options
 
 
 def _batch(q: Tensor, k: Tensor, v: Tensor) -> tuple[int, ...]:

@@ -6,9 +6,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .arguments import Options, needs_gradients
+from .arguments import needs_gradients
+from .options import Options
+from .sparsity import BlockMask, Ranges, Sparse, Sparsity
 
 Result = tuple[Tensor, Tensor | None]  # The output, and the log-sum-exp if the call asks for it.
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    dim: int
 
 
 class Layout(NamedTuple):
@@ -29,9 +40,12 @@ class Call:
     """All that decides a call's route. It holds no tensor, so it can be kept."""
 
     options: Options
+    scale: float
+    exact_rows: Ranges | None  # None without a `Sparse`.
+    block_size: int  # 0 without a `BlockMask`.
     device: torch.device
     gpu: int | None  # The CUDA device's index, for the planner, the safety gate and the record.
-    shape: tuple[int, int, int, int, int, int]  # batch, heads, key heads, queries, keys, head size
+    shape: Shape
     q: Layout
     k: Layout
     v: Layout
@@ -46,14 +60,17 @@ class Call:
         return (0, 0, 0) if self.mask is None else self.mask.shape[:3]
 
 
-def describe(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Call:
-    """Takes the mask and the options that `arguments.checked` returns."""
+def describe(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options, sparse: Sparsity | None) -> Call:
+    """Takes a checked mask and checked options."""
     batch, heads, queries, dim = q.shape
     return Call(
         options=options,
+        scale=options.scale_for(dim),
+        exact_rows=sparse.exact_rows if isinstance(sparse, Sparse) else None,
+        block_size=sparse.size if isinstance(sparse, BlockMask) else 0,
         device=q.device,
         gpu=gpu_index(q),
-        shape=(batch, heads, k.shape[1], queries, k.shape[2], dim),
+        shape=Shape(batch, heads, k.shape[1], queries, k.shape[2], dim),
         q=Layout.of(q),
         k=Layout.of(k),
         v=Layout.of(v),

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from . import command_line, native
-from .errors import Unsupported
-from .safety.state import home
+from .. import command_line, native
+from ..errors import Unsupported
+from ..safety.state import home
 
 _VERSION = 1
 _FIELDS = ("heads", "dim", "queries", "keys", "int8_ms", "pytorch_ms")

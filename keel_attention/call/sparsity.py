@@ -6,7 +6,10 @@ import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-_MOST_RANGES = 16  # Sparsity::kMostRanges in native/kernels/params.h.
+import torch
+from torch import Tensor
+
+Ranges = tuple[tuple[int, int], ...]  # Of rows, as (start, stop).
 
 
 @dataclass(frozen=True, init=False)
@@ -20,7 +23,7 @@ class Sparse:
 
     tolerance: float | None
     density: float | None
-    exact_rows: tuple[tuple[int, int], ...]
+    exact_rows: Ranges
 
     def __init__(
         self,
@@ -34,20 +37,51 @@ class Sparse:
         object.__setattr__(self, "density", _checked_share("density", density))
         object.__setattr__(self, "exact_rows", _checked_ranges(() if exact_rows is None else exact_rows))
 
-    def for_planner(self, rows: int) -> tuple[float, float, list[tuple[int, int]]]:
-        """With the ranges in order, apart and within `rows`. If there are too many, the narrowest gaps become exact."""
-        ranges: list[tuple[int, int]] = []
-        for start, stop in sorted(self.exact_rows):
-            if ranges and start <= ranges[-1][1]:
-                ranges[-1] = (ranges[-1][0], max(min(stop, rows), ranges[-1][1]))
-            elif start < min(stop, rows):
-                ranges.append((start, min(stop, rows)))
-        widest = sorted(range(1, len(ranges)), key=lambda index: ranges[index - 1][1] - ranges[index][0])
-        firsts = [0, *sorted(widest[: _MOST_RANGES - 1]), len(ranges)] if ranges else []
-        merged = [(ranges[first][0], ranges[end - 1][1]) for first, end in itertools.pairwise(firsts)]
-        # The kernels take float32, in which zero means "not given".
-        tolerance, density = (0.0 if share is None else max(share, 1e-30) for share in (self.tolerance, self.density))
-        return tolerance, density, merged
+
+@dataclass(frozen=True, eq=False)
+class BlockMask:
+    """Softmax over the kept blocks of `size` queries by `size` keys, and nothing else. A row with none gives zeros.
+
+    `keep` is boolean, [batch or 1, heads or 1, ceil(queries / size), ceil(keys / size)].
+    """
+
+    keep: Tensor
+    size: int = 64
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.keep, Tensor):
+            raise TypeError(f"BlockMask's keep must be a torch.Tensor, not {type(self.keep).__name__}")
+        if self.keep.dtype != torch.bool or self.keep.layout != torch.strided:
+            raise TypeError(f"BlockMask's keep must be dense and boolean, not {self.keep.dtype}, {self.keep.layout}")
+        if not isinstance(self.size, int) or self.size not in (64, 128):
+            raise ValueError(f"BlockMask's size must be 64 or 128, not {self.size!r}")
+
+    def check(self, q: Tensor, k: Tensor) -> None:
+        if self.keep.device != q.device:
+            raise ValueError(f"BlockMask's keep must be on q's device, {q.device}, not on {self.keep.device}")
+        shape, (batch, heads) = self.keep.shape, q.shape[:2]
+        rows, columns = ((x.shape[2] + self.size - 1) // self.size for x in (q, k))
+        if len(shape) != 4 or shape[0] not in (1, batch) or shape[1] not in (1, heads) or shape[2:] != (rows, columns):
+            raise ValueError(
+                f"BlockMask's keep must be [{batch} or 1, {heads} or 1, {rows}, {columns}] at size {self.size}, "
+                f"not {list(shape)}"
+            )
+
+
+Sparsity = Sparse | BlockMask
+
+
+def merge_ranges(given: Ranges, rows: int, most: int) -> list[tuple[int, int]]:
+    """In order, apart and within `rows`. If there are more than `most`, the narrowest gaps are closed."""
+    ranges: list[tuple[int, int]] = []
+    for start, stop in sorted(given):
+        if ranges and start <= ranges[-1][1]:
+            ranges[-1] = (ranges[-1][0], max(min(stop, rows), ranges[-1][1]))
+        elif start < min(stop, rows):
+            ranges.append((start, min(stop, rows)))
+    widest = sorted(range(1, len(ranges)), key=lambda index: ranges[index - 1][1] - ranges[index][0])
+    firsts = [0, *sorted(widest[: most - 1]), len(ranges)] if ranges else []
+    return [(ranges[first][0], ranges[end - 1][1]) for first, end in itertools.pairwise(firsts)]
 
 
 def _checked_share(name: str, share: float | None) -> float | None:
@@ -57,10 +91,10 @@ def _checked_share(name: str, share: float | None) -> float | None:
         raise TypeError(f"{name} must be a number, not {type(share).__name__}")
     if not 0 < share <= 1:
         raise ValueError(f"{name} must be over 0 and at most 1 (0.05 is 5%), not {share}")
-    return float(share)
+    return max(float(share), 1e-30)  # The kernels take float32, in which zero means "not given".
 
 
-def _checked_ranges(given: Iterable[Iterable[int]]) -> tuple[tuple[int, int], ...]:
+def _checked_ranges(given: Iterable[Iterable[int]]) -> Ranges:
     try:
         ranges = tuple((operator.index(start), operator.index(stop)) for start, stop in given)
     except (TypeError, ValueError):

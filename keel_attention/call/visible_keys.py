@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .call import Call
+from .layouts import Call
 
 _SAMPLED_ROWS = 32
 _NEGLIGIBLE = 20  # A key whose bias is this far below its row's largest counts as hidden.
@@ -13,9 +13,12 @@ def too_few(call: Call, mask: Tensor, fewest: int) -> bool:
     """For the median row of any head and batch entry. It waits for the GPU, so a graph capture is not checked."""
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    queries, keys = call.shape[3:5]
+    queries, keys = call.shape.queries, call.shape.keys
     keys = min(keys, queries) if call.options.causal else keys
     rows = mask[:, :, :: -(-mask.shape[2] // _SAMPLED_ROWS), :keys].expand(-1, -1, -1, keys)
-    visible = rows if rows.dtype == torch.bool else rows - rows.amax(3, keepdim=True) > -_NEGLIGIBLE
-    counts = visible.sum(3).cpu()
+    if rows.dtype != torch.bool:
+        largest = rows.amax(3, keepdim=True)
+        rows = rows - largest
+        rows = rows > -_NEGLIGIBLE
+    counts = rows.sum(3).cpu()
     return bool(counts.where(counts > 0, keys).median(2).values.min() < fewest)  # A row that sees nothing is exact.

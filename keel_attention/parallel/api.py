@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import auditing
+from ..call.audit import open_audits
 from .audit_entry import AuditedParallelCall
 from .ranks import Ranks
 from .share import check_agreement, checked
@@ -38,6 +38,6 @@ def attention(
             figures = [part for parts in ranks.meet(ranks.attempt(steps.figures)) for part in parts]
         finally:
             ranks.raise_own_error()  # After a CUDA fault the collectives fail too, and must not hide it.
-    for calls in auditing.open_audits.get() if figures else ():
+    for calls in open_audits.get() if figures else ():
         calls.append(AuditedParallelCall(steps.shape, figures))
     return steps.out if steps.lse is None else (steps.out, steps.lse)

@@ -1,9 +1,9 @@
 """One entry in `audit()` for a parallel call, from the entries of every rank's groups of heads."""
 
-import math
 from typing import NamedTuple
 
-from ..auditing import AuditedCall
+from ..call.audit import AuditedCall
+from ..call.layouts import Shape
 
 
 class GroupFigures(NamedTuple):
@@ -13,38 +13,46 @@ class GroupFigures(NamedTuple):
     backend: str
     kernel: str | None
     reason: str | None
+    fallback_reason: str | None
+    refused: bool
     density: float
     head_errors: list[float]
 
     @classmethod
     def of(cls, heads: range, call: AuditedCall) -> "GroupFigures":
-        return cls(heads, call.backend, call.kernel, call.reason, call.density, call.head_errors)
+        return cls(
+            heads,
+            call.backend,
+            call.kernel,
+            call.reason,
+            call.fallback_reason,
+            call.refused,
+            call.density,
+            call.head_errors,
+        )
 
 
 class AuditedParallelCall(AuditedCall):
     """Where the groups ran on different backends or kernels, or were dense for different reasons, it lists them."""
 
-    def __init__(self, shape: tuple[int, int, int, int, int, int], groups: list[GroupFigures]) -> None:
+    def __init__(self, shape: Shape, groups: list[GroupFigures]) -> None:
         """`groups` are in the order of their heads."""
         self.shape, self._groups = shape, groups
         self.backend = _listed([group.backend for group in groups])
         self.kernel = _listed([group.kernel for group in groups]) or None
         self.reason = _listed([group.reason for group in groups]) or None
+        self.fallback_reason = _listed([group.fallback_reason for group in groups]) or None
+        self.refused = any(group.refused for group in groups)
 
     @property
     def density(self) -> float:
-        return sum(group.density * len(group.heads) for group in self._groups) / self.shape[1]
-
-    @property
-    def error(self) -> float:
-        errors = self.head_errors
-        return math.hypot(*errors) / math.sqrt(max(len(errors), 1))
+        return sum(group.density * len(group.heads) for group in self._groups) / self.shape.heads
 
     @property
     def head_errors(self) -> list[float]:
         return [
             error
-            for entry in range(self.shape[0])
+            for entry in range(self.shape.batch)
             for group in self._groups
             for error in group.head_errors[entry * len(group.heads) : (entry + 1) * len(group.heads)]
         ]

@@ -1,16 +1,16 @@
 """One rank's share of a call: checked there, and then against the other ranks'."""
 
-import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .. import arguments, auditing, forms
-from ..arguments import Options
+from ..call import arguments, forms
+from ..call.audit import open_audits
+from ..call.options import Options, checked_bytes, checked_options
+from ..call.sparsity import Sparse
 from ..errors import Unsupported
-from ..sparsity import Sparse
 
 
 class Terms(NamedTuple):
@@ -32,6 +32,7 @@ class Share:
     mask: Tensor | None
     out: Tensor | None
     options: Options
+    sparse: Sparse | None
     terms: Terms
 
     def own_mask(self, everyone: list[Terms], rank: int) -> Tensor | None:
@@ -76,8 +77,8 @@ def checked(
             "q, k and v must be [batch, heads, rows, dim] with one batch, and k and v must have the same heads, "
             f"but they are {[list(tensor.shape) for tensor in (q, k, v)]}"
         )
-    given = (scale, is_causal, return_lse, scratch_limit, backend, kernel, False, sparse)
-    _, options = arguments.checked(q, k, v, None, given)
+    arguments.checked(q, k, v, None)
+    options = checked_options(Options(scale, is_causal, return_lse, scratch_limit, backend, kernel), sparse)
     mask = None if attn_mask is None else _checked_key_mask(attn_mask, q)
     if arguments.needs_gradients(q, k, v, mask):
         raise Unsupported("the inputs need gradients, and parallel attention has no backward pass")
@@ -91,15 +92,15 @@ def checked(
         "the dtypes of q, k and v": (q.dtype, k.dtype, v.dtype),
         "the kind of device": q.device.type,
         "attn_mask's dtype": None if mask is None else mask.dtype,
-        "scale": options.scale,
+        "scale": options.scale_for(q.shape[3]),
         "is_causal": is_causal,
         "return_lse": return_lse,
         "backend": backend,
         "sparse": sparse,
     }
     mask_shape = () if mask is None else tuple(mask.shape[:2])
-    limit, audits = _checked_exchange_limit(exchange_limit), bool(auditing.open_audits.get())
-    return Share(q, k, v, mask, out, options, Terms(common, q.shape[2], k.shape[2], mask_shape, limit, audits))
+    limit, audits = checked_bytes("exchange_limit", exchange_limit), bool(open_audits.get())
+    return Share(q, k, v, mask, out, options, sparse, Terms(common, q.shape[2], k.shape[2], mask_shape, limit, audits))
 
 
 def check_agreement(everyone: list[Terms]) -> None:
@@ -120,11 +121,3 @@ def _checked_key_mask(mask: Tensor, q: Tensor) -> Tensor:
             f"attn_mask must be the same for every query, as [batch, heads, 1, keys], not {list(mask.shape)}"
         )
     return checked.expand(-1, -1, -1, keys)
-
-
-def _checked_exchange_limit(limit: int) -> int:
-    if isinstance(limit, bool) or not hasattr(limit, "__index__"):
-        raise TypeError(f"exchange_limit must be a whole number of bytes, not {type(limit).__name__}")
-    if limit < 0:
-        raise ValueError(f"exchange_limit must not be negative, but is {limit}")
-    return operator.index(limit)

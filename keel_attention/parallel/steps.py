@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
-from .. import api, auditing
-from ..auditing import AuditedCall
-from ..call import new_lse, output_layout
-from ..pacing import paced
+from ..call import dispatch
+from ..call.audit import AuditedCall, open_audits
+from ..call.cancelling import paced
+from ..call.layouts import Shape, new_lse, output_layout
 from . import schedule
 from .audit_entry import GroupFigures
 from .exchange import Exchange
@@ -20,10 +20,10 @@ class Steps:
         """Allocates, and starts no collective."""
         q, k, v, mask = share.q, share.k, share.v, share.own_mask(everyone, ranks.rank)
         queries, keys = [terms.queries for terms in everyone], [terms.keys for terms in everyone]
-        self.shape = (q.shape[0], q.shape[1], k.shape[1], sum(queries), sum(keys), q.shape[3])
+        self.shape = Shape(q.shape[0], q.shape[1], k.shape[1], sum(queries), sum(keys), q.shape[3])
         self.out = q.new_empty_strided(*output_layout(q, v)[:2]) if share.out is None else share.out
         self.lse = new_lse(q) if share.options.return_lse else None
-        self._ranks, self._options = ranks, share.options
+        self._ranks, self._options, self._sparse = ranks, share.options, share.sparse
         self._audited: list[AuditedCall] | None = [] if any(terms.audits for terms in everyone) else None
 
         # Every tensor as [batch, heads, rows, dim].
@@ -71,27 +71,14 @@ class Steps:
     def _attend(self, step: int) -> None:
         q, k, v, *mask = (exchange.whole(step) for exchange in self._inputs)
         out, *lse = (exchange.whole(step) for exchange in self._results)
-        options = self._options
-        token = auditing.open_audits.set(() if self._audited is None else (self._audited,))
+        token = open_audits.set(() if self._audited is None else (self._audited,))
         try:
-            result = api.attention(
-                q,
-                k,
-                v,
-                scale=options.scale,
-                attn_mask=mask[0].mT.contiguous() if mask else None,
-                is_causal=options.causal,
-                return_lse=options.return_lse,
-                backend=options.backend,
-                kernel=options.kernel,
-                scratch_limit=options.scratch_limit,
-                out=out,
-                sparse=options.sparse,
-            )
+            key_mask = mask[0].mT.contiguous() if mask else None
+            _, group_lse = dispatch.run(q, k, v, key_mask, out, self._options, self._sparse)
         finally:
-            auditing.open_audits.reset(token)
-        if lse:
-            lse[0].copy_(result[1][..., None])
+            open_audits.reset(token)
+        if group_lse is not None:
+            lse[0].copy_(group_lse[..., None])
 
 
 def _buffer_bytes(tensors: list[Tensor], rows: list[int], k: Tensor) -> int:

@@ -3,7 +3,7 @@ import functools
 import pytest
 import torch
 
-import keel_attention.routing
+import keel_attention.call.route
 
 pytest.register_assert_rewrite("judge")
 
@@ -27,18 +27,27 @@ def int8(request):
         pytest.skip("needs a Hopper GPU")
     where = "cpu" if request.param == "cpu" else "cuda"
 
-    def run(q, k, v, attn_mask=None, backend="int8", **options):
+    def kernel_for(q, backend):
         hopper_takes_it = backend == "int8" and q.shape[-1] <= 128
         kernel = {"portable": "portable", "hopper": "hopper" if hopper_takes_it else None}.get(request.param)
-        kernel = None if backend == "pytorch" else kernel
+        return None if backend == "pytorch" else kernel
+
+    def run(q, k, v, attn_mask=None, backend="int8", **options):
+        kernel = kernel_for(q, backend)
         mask = None if attn_mask is None else attn_mask.to(where)
         result = keel_attention.attention(
             q.to(where), k.to(where), v.to(where), attn_mask=mask, backend=backend, kernel=kernel, **options
         )
         return tuple(x.to(q.device) for x in result) if isinstance(result, tuple) else result.to(q.device)
 
-    run.device = where
+    run.device, run.kernel_for = where, kernel_for
     return run
+
+
+@pytest.fixture
+def short_sparse_calls(monkeypatch):
+    """Lets a call of a few hundred rows run sparse, which spares the CPU reference most of its time."""
+    monkeypatch.setattr("keel_attention.backends.int8.plan.FEWEST_SPARSE_ROWS", 0)
 
 
 @pytest.fixture
@@ -49,4 +58,4 @@ def pytorch():
 @pytest.fixture(autouse=True)
 def fresh_start():
     torch.manual_seed(0)
-    keel_attention.routing.forget_routes()
+    keel_attention.call.route.forget_routes()

@@ -10,7 +10,7 @@ from keel_attention.bench.inputs import FAMILIES, make, reference, relative_erro
 @pytest.mark.parametrize("keys", [30_000, 299_520])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_within_its_bound(int8, family, keys):
-    queries, heads = (1024, 4) if int8.device == "cuda" else (192, 2) if keys == 30_000 else (96, 1)
+    queries, heads = (1024, 4) if int8.device == "cuda" else (128, 2) if keys == 30_000 else (64, 1)
     q, k, v = make(family, queries, keys, heads, device=int8.device)
     assert_attends(int8(q, k, v), q, k, v, bound=FAMILIES[family].bound)
 

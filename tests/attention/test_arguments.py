@@ -10,6 +10,7 @@ from judge import assert_attends, noise
 from keel_attention import attend, attention, native
 from keel_attention.errors import Unsupported
 
+pytestmark = [pytest.mark.windows, pytest.mark.oldest_torch]
 X = torch.zeros(1, 4, 8, 64)
 BAD = [
     (TypeError, "q must be a torch.Tensor", {"q": [1]}),
@@ -82,10 +83,14 @@ def test_a_kernel_that_does_not_fit_the_call_says_so():
         attention(*noise(dim=256), backend="int8", kernel="hopper")
 
 
-@pytest.mark.parametrize(("cut", "message"), [(0, "scratch is too small"), (8, "order is not a plan's")])
-def test_the_operator_reports_misuse_instead_of_throwing(cut, message):
+@pytest.mark.parametrize(
+    ("cut", "keys", "message"), [(0, 8, "scratch is too small"), (8, 8, "not a plan's"), (0, 9, "not the plan's")]
+)
+def test_the_operator_reports_misuse_instead_of_throwing(cut, keys, message):
     q, none, scratch = torch.zeros(1, 1, 8, 64), torch.empty(0), torch.empty(16, dtype=torch.uint8)
-    order = torch.frombuffer(native.load().plan(None, (1, 1, 1, 8, 8, 64)).order, dtype=torch.uint8)
-    status = native.operator()(q, q, q, none, q.clone(), none, scratch, order[cut:], 1.0, 0, 0)
+    module = native.load()
+    made = module.Plan(module.Problem((1, 1, 1, 8, keys, 64)), module.Options(), None)
+    plan = torch.frombuffer(bytearray(bytes(made)), dtype=torch.uint8)
+    status = native.operator()(q, q, q, none, none, q.clone(), none, scratch, plan[cut:], 1.0, 1.0, 0.0, 0.0, 0, 0)
     assert status == -1
     assert message in native.load().operator_error()

@@ -3,10 +3,13 @@
 import json
 from xml.etree import ElementTree
 
+import pytest
+
 from keel_attention import cli
-from keel_attention.bench import chart, inputs
+from keel_attention.bench import chart, inputs, sparse
 
 
+@pytest.mark.windows
 def test_it_writes_json_and_a_chart(tmp_path, capsys):
     assert cli.main(["bench", "--device", "cpu", "--json", "--output", str(tmp_path / "new")]) == 0
     result = json.loads(capsys.readouterr().out)
@@ -19,11 +22,12 @@ def test_it_writes_json_and_a_chart(tmp_path, capsys):
     assert {"small", "keel portable", *inputs.FAMILIES} <= labels
 
 
-def test_it_draws_sparse_attentions_time_against_its_error(tmp_path, capsys):
+def test_it_draws_sparse_attentions_time_against_its_error(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sparse, "TOLERANCES", (0.05, 0.4))
     assert cli.main(["bench", "--device", "cpu", "--sparse", "--json", "--output", str(tmp_path)]) == 0
     dense, *rows = json.loads(capsys.readouterr().out)["sparse"]
-    assert dense["density"] == 1 > rows[1]["density"] > rows[-1]["density"]
-    assert dense["error"] < rows[1]["error"] < 1.15 * 0.05
+    assert dense["density"] == 1 > rows[0]["density"] > rows[-1]["density"]
+    assert dense["error"] < rows[0]["error"] < 1.15 * 0.05
     labels = {text.text for text in ElementTree.parse(tmp_path / "keel-sparse.svg").iterfind(".//{*}text")}
     assert {"keel portable", "dense", "0.05", "5%"} <= labels
 

@@ -8,7 +8,9 @@ import torch
 from judge import assert_attends, noise
 
 from keel_attention import attention, cancellable
-from keel_attention import compiled as _registers_the_operator  # noqa: F401
+from keel_attention.call import compiled as _registers_the_operator  # noqa: F401
+
+pytestmark = pytest.mark.oldest_torch
 
 
 class Cancelled(BaseException):
@@ -21,6 +23,7 @@ def long_call(device):
     return [x.expand(-1, heads, -1, -1) for x in noise(heads=1, queries=rows, keys=rows, device=device)]
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("backend", ["int8", "pytorch"])
 def test_a_long_call_can_be_cancelled(device, backend):
     checks = []
@@ -88,6 +91,7 @@ def test_a_repeated_call_reads_its_own_mask(device, backend):
         assert_attends(expected, q, k[:, :, keep], v[:, :, keep], bound=0.025)
 
 
+@pytest.mark.windows
 def test_two_threads(int8):
     calls = [noise(queries=100 + index, device=int8.device) for index in range(8)]
     with ThreadPoolExecutor(2) as pool:
@@ -142,6 +146,7 @@ def test_compiled_calls_that_need_gradients_get_them():
     torch.testing.assert_close(*(torch.autograd.grad(run(q, k, v).square().sum(), q) for run in (compiled, attention)))
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("backend", ["int8", "pytorch"])
 @pytest.mark.parametrize("lse", [False, True])
 def test_opcheck(device, backend, lse):

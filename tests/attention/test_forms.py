@@ -8,6 +8,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from keel_attention import attention
 
+pytestmark = pytest.mark.oldest_torch
 BOUNDS = {"auto": 0.008, "int8": 0.025}
 # The axes before the last two of q, k and v, and the mask's shape.
 AXES = [

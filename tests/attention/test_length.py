@@ -7,7 +7,8 @@ import torch
 from judge import assert_attends, assert_close, far_apart, noise
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from keel_attention import attention, fallback
+from keel_attention import attention
+from keel_attention.backends.pytorch import masks
 from keel_attention.bench.inputs import sampled_error
 
 HEADS, DIM = 56, 128
@@ -81,10 +82,11 @@ def test_mask_offsets_past_2_to_the_32(int8):
     assert torch.equal(int8(q, k, v, far_apart(keep, 0, 2**24)), int8(q, k, v, keep))
 
 
+@pytest.mark.oldest_torch
 @untouched_memory_is_free
 def test_pytorch_gets_only_compact_groups_of_heads(pytorch, monkeypatch):
-    pieces, attend = [], fallback.exact.attend
-    monkeypatch.setattr(fallback.exact, "attend", lambda *args: pieces.append(args[:3]) or attend(*args))
+    pieces, attend = [], masks.attend
+    monkeypatch.setattr(masks, "attend", lambda *args: pieces.append(args[:3]) or attend(*args))
     q, k, v = noise(heads=8, queries=300, keys=300)
     out = pytorch(q, far_apart(k, 2, 2**23), v, scratch_limit=700_000)
     assert_attends(out, q, k, v, bound=0.008)
@@ -109,6 +111,7 @@ def test_pytorch_on_h3s_fused_view_at_110_000_rows(pytorch, allowed):
     assert sampled_error(out, q, k, v) < 0.005
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.gpu
 def test_auto_notices_that_cudnn_was_switched_off():
     """Without it, PyTorch would take these far-flung keys in slow pieces."""

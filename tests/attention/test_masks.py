@@ -46,6 +46,8 @@ def test_hidden_rows_give_zeros_and_hidden_tiles_nothing(attention, dtype, fill,
     assert not attention(q, k, v, keep if dtype == torch.bool else additive(keep, dtype, fill))[1, 0, -1].any()
 
 
+@pytest.mark.oldest_torch
+@pytest.mark.windows
 @pytest.mark.parametrize(("dtype", "fill"), FILLS, ids=str)
 def test_cross_attention_to_a_padded_and_an_empty_prompt(attention, dtype, fill):
     q, k, v = noise(batch=2, keys=77, dim=64)
@@ -120,6 +122,7 @@ def test_a_mask_entry_that_is_not_finite_shows(int8, bad, rows):
     assert torch.equal(spoiled, (bias != 0).any(-1).expand_as(spoiled))
 
 
+@pytest.mark.windows
 def test_a_band_with_hidden_visible_and_mixed_tiles(attention):
     q, k, v = noise(heads=1, queries=600, keys=9008, dim=64)
     band = (torch.arange(9008) - 15 * torch.arange(600)[:, None]).abs() < 2000

@@ -6,7 +6,8 @@ import pytest
 import torch
 from judge import assert_attends, noise
 
-from keel_attention import attend, attention, native, sdpa
+from keel_attention import attend, attention, native
+from keel_attention.backends.pytorch import sdpa
 from keel_attention.errors import Unsupported
 
 MIB = 1 << 20
@@ -23,7 +24,9 @@ SHAPES = [(56, 30_000, 30_000), (56, 4_096, 58_000), (56, 512, 299_520), (56, 33
 def plan(card, heads, queries, keys, **options):
     module = native.load()
     try:
-        return module.plan(module.Card(*card), (1, heads, heads, queries, keys, 128), **options)
+        return module.Plan(
+            module.Problem((1, heads, heads, queries, keys, 128)), module.Options(**options), module.Card(*card)
+        )
     except module.Unsupported as reason:
         if "this build has no" not in str(reason):
             raise
@@ -55,6 +58,7 @@ def test_a_short_call_is_one_piece():
     assert made.pieces == 1
 
 
+@pytest.mark.windows
 def test_a_call_too_large_to_index_is_refused_at_once():
     q = torch.zeros(1, 1, 1, 64)
     k = q.expand(1, 1, 1 << 31, 64)
@@ -91,6 +95,8 @@ def scratch_room(monkeypatch):
     return limit_to
 
 
+@pytest.mark.oldest_torch
+@pytest.mark.windows
 def test_a_failed_allocation_is_retried_smaller(scratch_room):
     q, k, v = noise(heads=8)
     expected = attention(q, k, v, backend="int8")
@@ -100,6 +106,7 @@ def test_a_failed_allocation_is_retried_smaller(scratch_room):
     assert asked == sorted(asked, reverse=True)
 
 
+@pytest.mark.oldest_torch
 def test_with_no_room_for_scratch_the_render_goes_on(scratch_room, caplog, monkeypatch):
     monkeypatch.setattr("keel_attention.log.logged", set())
     scratch_room(0)
@@ -111,6 +118,7 @@ def test_with_no_room_for_scratch_the_render_goes_on(scratch_room, caplog, monke
         attention(q, k, v, backend="int8")
 
 
+@pytest.mark.oldest_torch
 def test_pytorch_is_retried_in_smaller_pieces(pytorch, monkeypatch):
     whole = sdpa.scaled_dot_product_attention
 

@@ -8,9 +8,12 @@ import pytest
 import torch
 from judge import assert_attends, noise
 
-from keel_attention import attend, attention, exact, native, overlap
+from keel_attention import attend, attention, native
+from keel_attention.backends.pytorch import masks
+from keel_attention.call import overlap
 from keel_attention.errors import Unsupported
 
+pytestmark = pytest.mark.oldest_torch
 PATHS = {
     "int8": {"backend": "int8"},
     "precise": {"backend": "precise"},
@@ -59,14 +62,14 @@ def test_a_call_that_falls_back_or_has_no_keys_fills_it_too(device):
 
 def test_running_out_of_memory_halfway_does_not_attend_to_overwritten_queries(pytorch, monkeypatch):
     q, k, v = noise(batch=4, heads=4, queries=100, keys=100)
-    out, whole, tries = q.clone(), exact.attend, itertools.count()
+    out, whole, tries = q.clone(), masks.attend, itertools.count()
 
     def cramped(*piece):
         if next(tries) in (1, 3, 5):
             raise torch.OutOfMemoryError("no room")
         return whole(*piece)
 
-    monkeypatch.setattr(exact, "attend", cramped)
+    monkeypatch.setattr(masks, "attend", cramped)
     pytorch(out, k, v, out=out, return_lse=True, scratch_limit=1_000_000)
     assert next(tries) > 6
     assert_attends(out, q, k, v, bound=0.008)

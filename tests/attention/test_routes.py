@@ -1,27 +1,44 @@
 """The route of a call."""
 
-import dataclasses
 import gc
-import logging
 import weakref
 
 import pytest
 import torch
 from judge import noise
 
-from keel_attention import attend, attention, routing
+from keel_attention import Sparse, attend, attention, audit
+from keel_attention.call import route
+
+pytestmark = [pytest.mark.windows, pytest.mark.oldest_torch]
 
 
-def test_a_route_says_which_path_and_why():
-    attention(*noise(queries=8, keys=8))
-    attention(*noise(queries=8, keys=8), backend="precise")
-    attend(*noise(queries=8, keys=8, dtype=torch.float64), backend="int8")
-    chosen, asked_for, refused = routing.known.values()
-    assert (chosen.backend, chosen.kernel, chosen.log_level) == ("pytorch", None, logging.INFO)
-    assert (asked_for.backend, asked_for.kernel, asked_for.reason) == ("precise", "reference", None)
-    assert (refused.reason, refused.log_level) == ("float64 has no INT8 kernel", logging.WARNING)
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        chosen.backend = "int8"
+def test_a_call_tells_its_backend_and_why():
+    with audit() as calls:
+        attention(*noise(queries=8, keys=9))
+        attention(*noise(queries=8, keys=9), backend="precise")
+        attend(*noise(queries=8, keys=9, dtype=torch.float64), backend="int8")
+        attend(*noise(queries=8, keys=9), backend="pytorch")
+    assert [(call.backend, call.kernel, call.fallback_reason, call.refused) for call in calls] == [
+        ("pytorch", None, "PyTorch is the fast path on the CPU", False),
+        ("precise", "reference", None, False),
+        ("pytorch", None, "float64 has no INT8 kernel", True),
+        ("pytorch", None, None, False),
+    ]
+    assert calls[0].shape._asdict() == {"batch": 1, "heads": 2, "kv_heads": 2, "queries": 8, "keys": 9, "dim": 128}
+
+
+def test_a_full_cache_gives_up_only_its_oldest_route(monkeypatch):
+    monkeypatch.setattr(route, "_MOST_ROUTES", 3)
+    for keys in range(1, 6):
+        attention(*noise(queries=8, keys=keys))
+    assert [kept.call.shape.keys for kept in route.known.values()] == [3, 4, 5]
+
+
+def test_one_route_serves_every_tolerance():
+    for sparse in (Sparse(tolerance=0.05), Sparse(tolerance=0.1), Sparse(density=0.2)):
+        attention(*noise(queries=8, keys=8), backend="int8", sparse=sparse)
+    assert len(route.known) == 1
 
 
 def test_a_repeated_call_keeps_its_route_and_the_route_keeps_no_tensor():
@@ -29,7 +46,7 @@ def test_a_repeated_call_keeps_its_route_and_the_route_keeps_no_tensor():
     for _ in range(2):
         tensors = [*noise(queries=8, keys=8), torch.ones(8, dtype=torch.bool)]
         attention(*tensors[:3], attn_mask=tensors[3], backend="int8")
-        seen += routing.known.values()
+        seen += route.known.values()
         references = list(map(weakref.ref, tensors))
         del tensors
         gc.collect()

@@ -5,12 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from judge import assert_attends, causal, noise
+from judge import assert_attends, assert_close, causal, noise
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from keel_attention import call, sdpa
+from keel_attention.backends.pytorch import sdpa
+from keel_attention.call import layouts
 
+pytestmark = pytest.mark.oldest_torch
 ON_WINDOWS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.CUDNN_ATTENTION]
 
 
@@ -40,7 +42,7 @@ def card(monkeypatch):
         return (sdpa.scaled_dot_product_attention(q, k, v, bias, dropout, is_causal, scale=scale, enable_gqa=True),)
 
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(call, "gpu_index", lambda _: None)
+    monkeypatch.setattr(layouts, "gpu_index", lambda _: None)
     monkeypatch.setattr(torch, "_scaled_dot_product_cudnn_attention", cudnn)
     monkeypatch.setattr(sdpa, "can_use_cudnn_attention", lambda _: torch.backends.cuda.cudnn_sdp_enabled())
     monkeypatch.setattr(sdpa, "can_use_flash_attention", lambda _: card.flash)
@@ -88,8 +90,11 @@ def test_a_broken_cudnn_costs_one_warning(card, pytorch, caplog, key_heads):
     assert caplog.text.count("No execution plans") == 1
 
 
-def test_running_out_of_memory_is_not_held_against_cudnn(card, pytorch):
-    card.error = torch.OutOfMemoryError("no room")
+@pytest.mark.parametrize(
+    "error", [torch.OutOfMemoryError("no room"), torch.AcceleratorError("CUDA error: out of memory")]
+)
+def test_running_out_of_memory_is_not_held_against_cudnn(card, pytorch, error):
+    card.error = error
     pytorch(*large())
     card.error, card.calls = None, 0
     pytorch(*large())
@@ -122,6 +127,26 @@ def test_a_last_piece_of_one_row_under_a_mask_for_each_grouped_head(device, pyto
     q, k, v = noise(heads=4, key_heads=2, queries=241, keys=50, device=device)
     keep = torch.rand(1, 4, 241, 50, device=device) < 0.5
     assert_attends(pytorch(q, k, v, attn_mask=keep, return_lse=True, scratch_limit=0)[0], q, k, v, keep, bound=0.008)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"is_causal": True}, {"attn_mask": torch.arange(600) < 500}], ids=["plain", "causal", "mask"]
+)
+@pytest.mark.parametrize("copied", [False, True])
+def test_without_a_fused_kernel_the_scores_keep_to_the_scratch_limit(pytorch, monkeypatch, options, copied):
+    """As for bfloat16 on an RTX 20 card."""
+    real, scores = sdpa.attend, []
+    monkeypatch.setattr(
+        sdpa, "attend", lambda q, k, *x: scores.append(q[..., 0].numel() * k.shape[2]) or real(q, k, *x)
+    )
+    q, k, v = noise(heads=4, key_heads=2, queries=600, keys=600, dim=16)
+    v = v.mT.contiguous().mT if copied else v
+    expected = pytorch(q, k, v, scratch_limit=2 << 20, **options)
+    assert len(scores) <= 2
+    scores.clear()
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(pytorch(q, k, v, scratch_limit=2 << 20, **options), expected, bound=0.008)
+    assert 16 * max(scores) <= 2 << 20
 
 
 def test_grouped_heads_are_never_repeated_past_32_bit_offsets(pytorch, monkeypatch):

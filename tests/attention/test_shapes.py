@@ -61,6 +61,7 @@ def test_a_view_gives_the_bits_of_its_copy_and_is_left_alone(int8, layout, dtype
     assert all(map(torch.equal, views, plain))
 
 
+@pytest.mark.oldest_torch
 def test_expanded_views_and_meaningless_strides(int8):
     q, k, v = noise(heads=4, key_heads=1, device=int8.device)
     q = q.as_strided(q.shape, (1, *q.stride()[1:]))
@@ -68,6 +69,7 @@ def test_expanded_views_and_meaningless_strides(int8):
     assert_attends(int8(q, k, v), q, k, v)
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("key_heads", [1, 2, 3])
 def test_grouped_heads(int8, key_heads):
     q, k, v = noise(batch=2, heads=6, key_heads=key_heads, queries=70)
@@ -86,6 +88,8 @@ def test_the_output_reshapes_for_free(int8):
     assert out.transpose(1, 2).is_contiguous()
 
 
+@pytest.mark.oldest_torch
+@pytest.mark.windows
 @pytest.mark.parametrize("backend", ["auto", "int8", "pytorch"])
 @pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
 def test_empty_calls(device, backend, empty):
@@ -97,7 +101,9 @@ def test_empty_calls(device, backend, empty):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernel", [k for k in native.load().kernels() if not k["sparse"]], ids=lambda k: k["name"])
+@pytest.mark.parametrize(
+    "kernel", [k for k in native.load().kernels() if not (k["sparse"] or k["blocks"])], ids=lambda k: k["name"]
+)
 def test_every_kernel_follows_the_cpu_reference(kernel):
     q, k, v = noise(queries=300, keys=3000, dim=kernel["dim"], dtype=torch.float32)
     k[:, :, 300] *= 3
@@ -158,11 +164,13 @@ def test_random_calls(int8, seed):
     assert_random_call(lambda *qkv, **options: int8(*qkv, backend=backend, **options), seed, int8.device, 0.019, 0.06)
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("seed", range(40))
 def test_random_calls_on_pytorch(pytorch, device, seed):
     assert_random_call(pytorch, seed, device, 0.008, 0.002)
 
 
+@pytest.mark.oldest_torch
 @pytest.mark.parametrize("form", ["causal", "mask"])
 def test_a_lone_last_query_of_heads_that_share_one_key_head_keeps_its_mask(pytorch, device, form):
     q, k, v = noise(heads=4, key_heads=1, queries=65, keys=300, dtype=torch.float32, device=device)

@@ -4,6 +4,7 @@ import itertools
 import json
 import logging
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,8 @@ import pytest
 import torch
 from judge import noise
 
-from keel_attention import attention, bench, native, size_rule
+from keel_attention import attention, bench, native
+from keel_attention.call import size_rule
 
 H100, RTX_5060_TI = (90, 132, 1_980_000, 232_448), (120, 36, 2_572_000, 101_376)
 
@@ -63,6 +65,7 @@ def timings(int8_fixed_ms):
         yield heads, 128, queries, keys, int8_fixed_ms + pytorch_ms / 2, pytorch_ms
 
 
+@pytest.mark.windows
 def test_stored_timings_replace_the_built_in_rule(card):
     before = size_rule.table(0)
     assert before["source"] == "reasoned, not measured"
@@ -73,6 +76,7 @@ def test_stored_timings_replace_the_built_in_rule(card):
     assert "portable_128" in after["summary"]
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_timings_saved_again_by_an_editor_read_the_same(card, encoding):
     size_rule.store(0, "portable_128", list(timings(10)))
@@ -82,6 +86,7 @@ def test_timings_saved_again_by_an_editor_read_the_same(card, encoding):
     assert size_rule.table(0) == expected
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize(
     "spoil",
     [
@@ -102,16 +107,26 @@ def test_unreadable_timings_are_left_alone_and_named_in_the_log(card, spoil, cap
     assert path.read_text() == text
 
 
-def refit(*file):
-    script = Path(__file__).parents[2] / "benchmarks/refit.py"
-    return subprocess.run([sys.executable, script, *file], capture_output=True, text=True)
+@pytest.fixture
+def refit(monkeypatch, capsys):
+    def run(*file):
+        script, status = str(Path(__file__).parents[2] / "benchmarks/refit.py"), 0
+        monkeypatch.setattr(sys, "argv", [script, *map(str, file)])
+        monkeypatch.setattr(sys, "path", [str(Path(script).parent), *sys.path])
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except SystemExit as ending:
+            status = ending.code
+        return subprocess.CompletedProcess(script, status, *capsys.readouterr())
+
+    return run
 
 
 def numbers(row):
     return [float(number) for number in re.findall(r"[\d.e+-]+", row.partition("//")[0])]
 
 
-def test_the_built_in_rule_is_the_fit_of_the_timings_in_the_repository():
+def test_the_built_in_rule_is_the_fit_of_the_timings_in_the_repository(refit):
     done = refit()
     assert done.returncode == 0, done.stderr
     *rows, _ragged, verdict, _refitted = done.stdout.splitlines()
@@ -121,7 +136,7 @@ def test_the_built_in_rule_is_the_fit_of_the_timings_in_the_repository():
     assert verdict.startswith("The built-in rule picks the slower path on 0 of")
 
 
-def test_refitting_recovers_the_rate_behind_the_timings(card):
+def test_refitting_recovers_the_rate_behind_the_timings(card, refit):
     size_rule.store(0, "hopper_128", list(timings(int8_fixed_ms=3)))
     done = refit(size_rule.path(0))
     assert done.returncode == 0, done.stderr
@@ -132,7 +147,7 @@ def test_refitting_recovers_the_rate_behind_the_timings(card):
     assert int(misses["built-in"]) > 0 and misses["refitted"] == "0"
 
 
-def test_refitting_names_a_file_that_it_cannot_read(tmp_path):
+def test_refitting_names_a_file_that_it_cannot_read(tmp_path, refit):
     (file := tmp_path / "timings.json").write_text("[]")
     done = refit(file)
     assert done.returncode == 2 and f"{file} is not" in done.stderr

@@ -10,6 +10,7 @@ import keel_attention
 from keel_attention import Sparse, attention, audit, cancellable, native
 from keel_attention.bench.inputs import make, reference, relative_error
 from keel_attention.errors import Unsupported
+from keel_attention.safety import gate
 
 ROWS = 4200  # Just long enough, and no multiple of a tile or a block.
 EVERY_TILE = Sparse(density=1.0)
@@ -76,6 +77,7 @@ def test_rare_queries_that_are_unlike_the_rest_count(int8):
     assert assert_honest(call, out, int8(q, k, v, sparse=EVERY_TILE)).max() <= 1.15 * 0.03
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize(
     "inputs", [scene, lambda: noise(heads=1, queries=ROWS, keys=ROWS, dim=64)], ids=["scene", "noise"]
 )
@@ -148,7 +150,7 @@ def test_odd_inputs_stay_within_the_tolerance(int8, odd):
     ("sinks", "sharpness", "logit", "value"),
     [(1, 0.1, 9, 0), (1, 0.1, 11, 1), (1, 0.5, 13, 0), (4, 0.1, 9, 1), (4, 0.1, 13, 0), (4, 0.5, 11, 0)],
 )
-def test_the_weights_that_a_summarised_sink_drowns_count_as_error(int8, sinks, sharpness, logit, value):
+def test_the_weights_that_round_to_zero_beside_a_summarised_sink_count_as_error(int8, sinks, sharpness, logit, value):
     """A sink's own summary is nearly exact, but the others' weights are rounded against it."""
     q, k, v = scene(dim=32, sharpness=sharpness, dtype=torch.float32)
     q[..., 0], k[..., 0], v = 4, 0, v + 1
@@ -167,6 +169,7 @@ def test_nan_reaches_the_rows_that_see_it(int8):
     assert out[0, 1].isnan().all()
 
 
+@pytest.mark.windows
 def test_the_bits_depend_on_the_input_alone(int8):
     q, k, v = (x.to(int8.device) for x in scene(heads=3, dim=32))
     sparse = Sparse(tolerance=0.05, exact_rows=[(0, 10)])
@@ -183,22 +186,52 @@ def test_the_bits_depend_on_the_input_alone(int8):
 @pytest.mark.parametrize(
     ("sizes", "options", "reason"),
     [
-        ({"queries": 300}, {}, "fewer than 4,096"),
-        ({"keys": 300}, {}, "fewer than 4,096"),
-        ({"queries": 300}, {"is_causal": True}, "causal"),
-        ({"queries": 300}, {"attn_mask": torch.ones(300, ROWS, dtype=torch.bool)}, "mask differs"),
-        ({"queries": 30, "dim": 160}, {}, "over 128"),
-        ({"queries": 30}, {"backend": "precise"}, "precise"),
+        ({"keys": ROWS}, {}, "fewer than 4,096"),
+        ({"queries": ROWS}, {}, "fewer than 4,096"),
+        ({}, {"is_causal": True}, "causal"),
+        ({}, {"attn_mask": torch.ones(300, 1, dtype=torch.bool)}, "mask differs"),
+        ({"dim": 160}, {}, "over 128"),
+        ({}, {"backend": "precise"}, "precise"),
         ({"queries": 30}, {"backend": "pytorch"}, "PyTorch"),
         ({}, {}, "every row is exact"),
     ],
 )
-def test_a_call_that_sparsity_cannot_take_runs_dense_and_says_so(int8, sizes, options, reason):
-    qkv = noise(**{"heads": 1, "queries": ROWS, "keys": ROWS, "dim": 32} | sizes)
+def test_a_call_that_sparsity_cannot_take_runs_dense_and_says_so(int8, request, sizes, options, reason):
+    if "fewer" not in reason:
+        request.getfixturevalue("short_sparse_calls")
+    qkv = noise(**{"heads": 1, "queries": 300, "keys": 300, "dim": 32} | sizes)
     out, call = audited(int8, *qkv, sparse=Sparse(density=0.1, exact_rows=[(0, ROWS)]), **options)
     assert torch.equal(out, int8(*qkv, **options))
     assert (call.density, call.error) == (1.0, 0.0)
     assert reason in call.reason
+
+
+@pytest.mark.oldest_torch
+@pytest.mark.parametrize("obstacle", ["refused", "launch"])
+def test_without_a_sparse_kernel_the_call_stays_on_int8(short_sparse_calls, monkeypatch, obstacle):
+    qkv, run = noise(queries=300, keys=300), native.operator()
+    expected = attention(*qkv, backend="int8")
+    if obstacle == "launch":
+        monkeypatch.setattr(native, "operator", lambda: lambda *given: 701 if given[11] else run(*given))
+    else:
+        card = native.load().Card(120, 36, 2_570_000, 101_376)
+        monkeypatch.setattr(native, "card", lambda _: card)
+        monkeypatch.setattr(keel_attention.call.layouts, "gpu_index", lambda _: 0)
+        monkeypatch.setattr(gate, "note_call", lambda *_: None)
+        monkeypatch.setattr(gate, "refusal", lambda _, kernel: "it was refused" if "sparse" in kernel else None)
+    out, call = audited(keel_attention.attend, *qkv, backend="int8", sparse=Sparse(tolerance=0.05))
+    assert (call.backend, call.density) == ("int8", 1)
+    assert obstacle in call.reason
+    assert relative_error(out, expected) < 0.001
+
+
+def test_the_tolerance_is_no_part_of_a_plan(short_sparse_calls):
+    qkv = scene(queries=512, keys=2048, dim=32, sharpness=2)
+    settings = Sparse(tolerance=0.01), Sparse(density=0.5), Sparse(tolerance=1e-60)
+    densities = [audited(attention, *qkv, backend="int8", sparse=each)[1].density for each in settings]
+    assert densities[0] < 1
+    assert densities[1:] == [pytest.approx(0.5, abs=0.1), 1]
+    assert len(keel_attention.call.route.known) == 1
 
 
 def test_audits_nest_and_see_dense_calls():
@@ -245,11 +278,14 @@ def test_sparse_must_be_a_sparse():
 @pytest.mark.parametrize("capability", [86, 90, 120])
 @pytest.mark.parametrize("rows", [30_000, 110_000, 335_000])
 def test_scratch_stays_under_256_mib_in_short_launches(capability, rows):
-    card, shape = native.load().Card(capability, 36, 2_570_000, 232_448), (1, 56, 56, rows, rows, 128)
-    plan = native.load().plan(card, shape, sparse=(0.05, 0, [(0, 5000)]))
+    module, shape = native.load(), (1, 56, 56, rows, rows, 128)
+    card = module.Card(capability, 36, 2_570_000, 232_448)
+    plan, dense = (
+        module.Plan(module.Problem(shape, exact_rows=each), module.Options(), card) for each in ([(0, 5000)], None)
+    )
     assert plan.kernel.endswith("_sparse")
     assert plan.scratch_bytes < 256 << 20
-    assert plan.pieces >= 0.7 * native.load().plan(card, shape).pieces
+    assert plan.pieces >= 0.7 * dense.pieces
 
 
 def test_a_long_sparse_call_can_be_cancelled(device):
@@ -263,6 +299,7 @@ def test_a_long_sparse_call_can_be_cancelled(device):
         attention(*qkv, backend="int8", sparse=Sparse(tolerance=0.05), scratch_limit=0)
 
 
+@pytest.mark.oldest_torch
 def test_it_compiles_and_is_audited(device):
     def model(q, k, v):
         return attention(q, k, v, backend="int8", sparse=Sparse(tolerance=0.05, exact_rows=[(0, 9)]))

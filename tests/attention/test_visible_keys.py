@@ -4,7 +4,8 @@ import pytest
 import torch
 from judge import additive, noise
 
-from keel_attention import attention, audit, call, native, size_rule
+from keel_attention import attention, audit, native
+from keel_attention.call import layouts, size_rule
 from keel_attention.safety import gate
 
 ROWS = 2048
@@ -17,7 +18,7 @@ def backend(device, monkeypatch, tmp_path):
     """The one that `auto` runs under a mask, on a card whose timings say that INT8 is always faster."""
     monkeypatch.setenv("KEEL_HOME", str(tmp_path))
     if device == "cpu":
-        monkeypatch.setattr(call, "gpu_index", lambda _: 0)
+        monkeypatch.setattr(layouts, "gpu_index", lambda _: 0)
         monkeypatch.setattr(native, "card", lambda _: native.load().Card(120, 36, 2_572_000, 101_376))
         monkeypatch.setattr(gate, "refusal", lambda *_: None)
     sizes = (1024, 4096, 16_384, 65_536)
@@ -54,3 +55,15 @@ def test_a_mask_that_differs_between_queries(backend):
 
 def test_int8_that_was_asked_for_has_no_floor(backend):
     assert backend(key_index < 77, backend="int8") == "int8"
+
+
+@pytest.mark.parametrize(("capability", "expected"), [(120, "pytorch"), (75, "int8")])
+def test_a_slow_mask_goes_to_pytorch_only_where_that_has_a_bfloat16_kernel(
+    backend, monkeypatch, device, capability, expected
+):
+    if device == "cuda":
+        pytest.skip("pretends to be other cards")
+    monkeypatch.setattr(
+        native, "card", lambda _: native.load().Card(capability, 36, 2_572_000, 65_536 if capability == 75 else 101_376)
+    )
+    assert backend(additive(BAND < 1100)) == expected

@@ -16,8 +16,9 @@ from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
-from .arguments import needs_gradients
-from .forms import with_heads
+from ...call.arguments import needs_gradients
+from ...call.forms import with_heads
+from ...errors import is_out_of_memory
 
 _FEWEST_ELEMENTS = 1 << 17  # Of q. ComfyUI leaves smaller calls to PyTorch's own choice, since cuDNN is slow to start.
 _HIDDEN = -65504.0  # What PyTorch gives cuDNN for a false entry of a mask.
@@ -39,12 +40,13 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, c
         try:
             return _on_cudnn(q, k, v, mask, scale, causal)
         except RuntimeError as error:
-            if isinstance(error, torch.OutOfMemoryError) or _cudnn_beats_flash(q.device):  # There PyTorch uses it too.
+            if is_out_of_memory(error) or _cudnn_beats_flash(q.device):  # There PyTorch uses it too.
                 raise
             failure = str(error).partition("\n")[0]
     if grouped and _own_choice(q, k, v, mask, causal) == SDPBackend.MATH.value:
         # That path holds every score at once. The memory-efficient kernel of most versions takes only equal heads.
-        return attend(q, with_heads(k, q.shape[1]), with_heads(v, q.shape[1]), mask, scale, causal)
+        k = with_heads(k, q.shape[1])
+        return attend(q, k, with_heads(v, q.shape[1]), mask, scale, causal)
     out = scaled_dot_product_attention(q, k, v, mask, scale=scale, is_causal=causal, enable_gqa=grouped)
     if failure is not None:  # The call was sound, so cuDNN is not.
         _cudnn_failed.add(q.device)
@@ -59,6 +61,13 @@ def runs_on_cudnn(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> bool:
     return (
         _prefers_cudnn(q, k, v, None, causal) or _own_choice(q, k, v, None, causal) == SDPBackend.CUDNN_ATTENTION.value
     )
+
+
+def has_fused_kernel(device: torch.device, dtype: torch.dtype, dim: int, value_dim: int, masked: bool) -> bool:
+    """For compact tensors. Without one, PyTorch holds all the scores at once."""
+    q = torch.empty(1, 1, 64, dim, dtype=dtype, device=device)
+    v = q.new_empty(1, 1, 64, value_dim)
+    return _own_choice(q, q, v, q.new_empty(1, 1, 64, 64) if masked else None, False) != SDPBackend.MATH.value
 
 
 def _own_choice(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> int | None:

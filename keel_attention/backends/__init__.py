@@ -1,0 +1,1 @@
+"""What computes a call: the INT8 kernels, or PyTorch."""

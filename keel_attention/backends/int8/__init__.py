@@ -1,0 +1,1 @@
+"""Keel's INT8 kernels."""

@@ -1,0 +1,1 @@
+"""PyTorch's attention, in bounded memory."""

@@ -1,0 +1,1 @@
+"""One attention call, from its arguments to the backend that runs it."""
