@@ -6,21 +6,26 @@ import comfy.model_management
 from comfy.ldm.modules.attention import register_attention_function, wrap_attn
 from comfy_execution.cache_provider import register_cache_provider
 
-from keel_attention import safety
+from keel_attention import errors, safety
 
-from . import adapter, board, choices, feedback, switch
-from .diagnostics import AttentionDiagnostics
-from .model_attention import ModelAttentionBackend
-from .stress import AttentionStress
-from .watch import PromptWatch
+from .attention import choices, override
+from .attention_node import ModelAttentionBackend
+from .compare_node import AttentionCompare
+from .diagnostics_node import AttentionDiagnostics
+from .host import compiler, switch
+from .host.watch import PromptWatch
+from .stress_node import AttentionStress
+from .ui import feedback, status_text
 
 CLASSES: dict[str, type] = {
     "KeelModelAttentionBackend": ModelAttentionBackend,
+    "KeelAttentionCompare": AttentionCompare,
     "KeelAttentionDiagnostics": AttentionDiagnostics,
     "KeelAttentionStress": AttentionStress,
 }
 DISPLAY_NAMES = {
     "KeelModelAttentionBackend": "Model Attention Backend (Keel)",
+    "KeelAttentionCompare": "Compare Attention (Keel)",
     "KeelAttentionDiagnostics": "Attention Diagnostics (Keel)",
     "KeelAttentionStress": "Attention Stress Test (Keel)",
 }
@@ -28,11 +33,12 @@ DISPLAY_NAMES = {
 
 def start() -> None:
     """Join the host, and begin the self-tests in the background."""
-    register_attention_function(choices.REGISTRY_NAME, wrap_attn(adapter.attention))
-    register_cache_provider(PromptWatch(("KeelModelAttentionBackend", "KeelAttentionStress")))
-    if server := board.server():
+    errors.forbid_retries_while(compiler.is_planning)
+    register_attention_function(choices.REGISTRY_NAME, wrap_attn(override.keel_auto))
+    register_cache_provider(PromptWatch(("KeelModelAttentionBackend", "KeelAttentionCompare", "KeelAttentionStress")))
+    if server := status_text.server():
         server.add_on_prompt_handler(switch.on_prompt)
-        server.routes.get("/keel/status/{workflow}")(board.serve_texts)
+        server.routes.get("/keel/status/{workflow}")(status_text.serve_texts)
     if advice := feedback.repair_advice():
         logging.getLogger("keel").warning(advice)
     devices = comfy.model_management.get_all_torch_devices()

@@ -11,9 +11,11 @@ import numpy as np
 import torch
 
 from keel_attention import errors, safety
+from keel_attention.diagnostics import history, privacy
+from keel_attention.diagnostics.report import build as build_report
 
-from . import board, feedback
-from .plot import draw_flight
+from .ui import feedback, status_text
+from .ui.plot import draw_flight
 
 _HOST_PACKAGES = ("comfy-kitchen", "comfy-aimdo", "comfyui-frontend-package")
 
@@ -53,7 +55,7 @@ class AttentionDiagnostics:
     RETURN_TYPES = ("STRING", "STRING", "IMAGE")
     RETURN_NAMES = ("text", "json", "plot")
     OUTPUT_TOOLTIPS = (
-        "The report, ready to paste into a bug report. It holds no user names or home paths.",
+        "The report, ready to paste into a bug report. It holds no user names, home paths or card UUIDs.",
         "The same report as JSON.",
         "Power, temperature, clock and memory during the last render, with its events marked.",
     )
@@ -83,14 +85,14 @@ class AttentionDiagnostics:
         node_id: str | None = None,
     ) -> dict[str, Any]:
         device = comfy.model_management.get_torch_device()
-        done = [safety.reset()] if lift_incident else []
+        done = [safety.reset()[1]] if lift_incident else []
         for card in comfy.model_management.get_all_torch_devices():
             feedback.wait_for_self_tests(card)
         comparison = None
         if tune or compare_backends:
             comparison = _time_backends(device, tune, compare_backends, done.append)
-        report = safety.report(_host_versions(), comparison)
-        plot = torch.from_numpy(np.array(draw_flight(safety.flight()))).unsqueeze(0) / 255
-        shown = "\n\n".join([*done, report.text])
-        board.show(node_id, [shown])
+        report = build_report(_host_versions(), comparison)
+        plot = torch.from_numpy(np.array(draw_flight(history.flight()))).unsqueeze(0) / 255
+        shown = "\n\n".join([*privacy.redact(done), report.text])
+        status_text.show(node_id, [shown])
         return {"ui": {"text": (shown,)}, "result": (report.text, json.dumps(report.data, indent=2), plot)}

@@ -1,54 +1,26 @@
 """The node that runs a backend on synthetic tensors: one call of any length, or a sustained load."""
 
-import time
 from typing import Any
 
 import comfy.model_management
 import torch
 
-from keel_attention import safety
+from keel_attention.diagnostics import privacy, soak
 
-from . import board, choices, feedback
-from .override import Override
-
-HEAD_DIM = 128
-CHECKED_ROWS = 16
-WRONG_ERROR = 0.1  # INT8 rounding gives about 0.02; a broken kernel gives about 1.
+from .attention import choices
+from .attention.override import Override
+from .attention.policy import Policy
+from .ui import feedback, status_text
 
 
-class _Problem:
-    """Random attention inputs, and the exact result for the last queries of the last head."""
+def _soak(attention: Override, size: tuple[int, int, int], device: torch.device, seconds: int) -> str:
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return attention(q, k, v, q.shape[1], skip_reshape=True, skip_output_reshape=True)
 
-    def __init__(self, heads: int, queries: int, keys: int, device: torch.device) -> None:
-        generator = torch.Generator(device).manual_seed(0)
-        self._heads = heads
-        self._q, self._k = (
-            torch.randn(1, rows, heads, HEAD_DIM, generator=generator, device=device, dtype=torch.bfloat16)
-            for rows in (queries, keys)
-        )
-        # The very last key matches the very last query best, so a kernel that loses the tail cannot pass.
-        self._k[0, -1, -1] = 2 * self._q[0, -1, -1]
-        q, k = self._q[0, -CHECKED_ROWS:, -1].float(), self._k[0, :, -1].float()
-        self._expected = (q @ k.T * HEAD_DIM**-0.5).softmax(-1) @ k
-
-    def worst_error(self, attention: Override) -> float:
-        """Run one call. The keys serve as the values too, which halves the memory of a long one."""
-        q, k = self._q.transpose(1, 2), self._k.transpose(1, 2)
-        output = attention(q, k, k, self._heads, skip_reshape=True)[0, -CHECKED_ROWS:, -HEAD_DIM:]
-        return float(((output - self._expected).norm(dim=-1) / self._expected.norm(dim=-1)).max())
-
-
-def _hold(problem: _Problem, attention: Override, seconds: int) -> str:
-    progress = feedback.progress_bar()
-    start, calls, worst = time.perf_counter(), 0, 0.0
-    while True:
-        error = problem.worst_error(attention)
-        elapsed, calls, worst = time.perf_counter() - start, calls + 1, max(worst, error)
-        if not error < WRONG_ERROR:
-            return f"WRONG RESULT in call {calls:,}, after {elapsed:.1f} s: error {error:.1%}."
-        if elapsed >= seconds:
-            return f"Passed: {calls:,} call(s) in {elapsed:.2f} s, worst checked row off by {worst:.1%}."
-        progress(elapsed, seconds)
+    calls, elapsed, error, failure = soak.run(attend, size, device, seconds, feedback.progress_bar())
+    if failure:
+        return f"WRONG RESULT in call {calls:,}, after {elapsed:.1f} s: {failure}."
+    return f"Passed: {calls:,} call(s) in {elapsed:.2f} s, worst checked row off by {error:.1%}."
 
 
 class AttentionStress:
@@ -92,13 +64,13 @@ class AttentionStress:
         node_id: str | None = None,
     ) -> dict[str, Any]:
         choice = choices.choose(attention)
-        lines = [f"{attention}: {queries:,} queries on {keys:,} keys, {heads} heads of {HEAD_DIM}."]
+        lines = [f"{attention}: {queries:,} queries on {keys:,} keys, {heads} heads of {soak.HEAD_SIZE}."]
         if choice.available:
             lines += self._measure(choice, safe_mode, (heads, queries, keys), seconds)
         else:
             lines.append("Not run: this backend is not available in this ComfyUI.")
-        board.show(node_id, lines)
-        text = "\n\n".join(lines)
+        status_text.show(node_id, lines)
+        text = privacy.anonymous_text("\n\n".join(lines))
         return {"ui": {"text": (text,)}, "result": (text,)}
 
     @staticmethod
@@ -107,10 +79,10 @@ class AttentionStress:
         comfy.model_management.unload_all_models()
         if safe_mode and choice.is_keel:
             feedback.wait_for_self_tests(device)
-        earlier = safety.usage()
+        override = Override(Policy(choice, safe_mode))
         try:
-            outcome = _hold(_Problem(*size, device), Override(choice, safe_mode), seconds)
+            outcome = _soak(override, size, device, seconds)
         except OverflowError as error:
             outcome = f"Refused: {error}"
         warnings = [feedback.SAFE_MODE_OFF] if choice.quantises and not safe_mode else []
-        return [outcome, *feedback.calls_since(earlier), *warnings, *feedback.notices()]
+        return [outcome, *override.tally.lines(), *override.tally.kernels(), *warnings, *feedback.notices(safe_mode)]

@@ -30,6 +30,7 @@ class Choice:
         return self.is_keel or self.backend in host.REGISTERED_ATTENTION_FUNCTIONS
 
 
+AUTO = Choice(DEFAULT, "auto", is_keel=True)
 PYTORCH = Choice("pytorch attention", "pytorch", is_keel=False)
 
 

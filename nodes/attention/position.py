@@ -1,15 +1,17 @@
-"""The sampling steps and the blocks that the user keeps on exact attention."""
+"""Which block of the model, and which step of the sampler, a call belongs to."""
 
 import inspect
+import itertools
 import math
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import torch
+from torch import Tensor
 
 LAST_BLOCK = 999
+_ROUNDING = 1e-5  # Of a sigma.
 _BLOCK_RANGE = re.compile(r"(\d{1,9})(?:-(\d{1,9}))?")
 
 BlockPatch = Callable[[dict[str, Any], dict[str, Any]], Any]
@@ -49,55 +51,61 @@ def _publishes_block_index(model_class: type) -> bool:
     return any("block_index" in inspect.unwrap(method).__code__.co_consts for _, method in methods)
 
 
-class FirstSteps:
-    """Says, from a call's `transformer_options`, whether it belongs to a share of the sampler's steps."""
+def number_blocks(model: Any, blocks: frozenset[int]) -> None:
+    """Learn when these blocks run from block patches, unless the model says it: any patch turns some caches off."""
+    if not blocks or _publishes_block_index(type(getattr(model.model, "diffusion_model", None))):
+        return
+    patches = model.model_options["transformer_options"].get("patches_replace", {}).get("dit", {})
+    for block in blocks:
+        patch = _announcing(block, patches.get(("double_block", block)))
+        model.set_model_patch_replace(patch, "dit", "double_block", block)
 
-    def __init__(self, name: str, share: float) -> None:
-        if not 0 <= share <= 1:
-            raise ValueError(f"{name} must be a share of the steps from 0 to 1, not {share}")
-        self._share = share
-        self._step: tuple[torch.Tensor | None, bool] = (None, False)
 
-    def cover(self, options: dict[str, Any]) -> bool:
-        """Reading a sigma waits for the GPU, so it is done once for each evaluation of the model."""
-        sigmas = options.get("sigmas")
-        known_sigmas, early = self._step
-        if sigmas is not known_sigmas:
-            early = self._share > 0 and self._within(sigmas, options.get("sample_sigmas"))
-            self._step = (sigmas, early)
-        return early
+def running_block(options: dict[str, Any]) -> int | None:
+    block: int | None = options.get("block_index", _running_block.get())
+    return block
 
-    def _within(self, sigmas: torch.Tensor | None, schedule: torch.Tensor | None) -> bool:
+
+def first_steps(share: float, schedule: list[float], from_sigma: float = 0.0) -> int:
+    """How many steps are the first `share`, rounded up. A sampler that starts below `from_sigma` has none."""
+    return math.ceil(share * (len(schedule) - 1) - 1e-6) if schedule[0] * (1 + _ROUNDING) >= from_sigma else 0
+
+
+class Steps:
+    def __init__(self) -> None:
+        self._known: tuple[Tensor | None, int, list[float]] = (
+            None,
+            0,
+            [],
+        )  # An evaluation's sigmas, step and schedule.
+
+    def running(self, options: dict[str, Any]) -> int | None:
+        """The step of the call with these `transformer_options`, if they tell."""
+        sigmas, schedule = options.get("sigmas"), options.get("sample_sigmas")
         if sigmas is None or schedule is None:
-            return False
-        steps = len(schedule) - 1
-        first_steps = math.ceil(self._share * steps - 1e-6)
-        # A sampler may evaluate the model anywhere within a step, so the step ends only at the next sigma.
-        return first_steps >= steps or float(sigmas.flatten()[0]) > float(schedule[first_steps]) * (1 + 1e-5)
+            return None
+        known, step, _ = self._known
+        if sigmas is not known:  # Reading a sigma waits for the GPU, so it is done once for each evaluation.
+            values = schedule.tolist()
+            step = _step_of(float(sigmas.flatten()[0]), values, step)
+            self._known = (sigmas, step, values)
+        return step
+
+    def among_first(self, share: float, options: dict[str, Any], from_sigma: float = 0.0) -> bool:
+        step = self.running(options) if share else None
+        return step is not None and step < first_steps(share, self._known[2], from_sigma)
 
 
-class ExactParts:
-    """Says, from a call's `transformer_options`, whether that call stays on exact attention."""
+def _step_of(sigma: float, schedule: list[float], last_step: int) -> int:
+    """A sampler may evaluate the model anywhere within a step, so the step ends only at the next sigma.
 
-    def __init__(self, first_steps: float, blocks: str) -> None:
-        self._first_steps = FirstSteps("exact_first_steps", first_steps)
-        self._blocks = parse_blocks(blocks)
-        self._asked = self._block_seen = False
-
-    def number_blocks(self, model: Any) -> None:
-        """Learn the running block from block patches, unless the model says it: any patch turns some caches off."""
-        if not self._blocks or _publishes_block_index(type(getattr(model.model, "diffusion_model", None))):
-            return
-        patches = model.model_options["transformer_options"].get("patches_replace", {}).get("dit", {})
-        for block in self._blocks:
-            patch = _announcing(block, patches.get(("double_block", block)))
-            model.set_model_patch_replace(patch, "dit", "double_block", block)
-
-    def cover(self, options: dict[str, Any]) -> bool:
-        named = options.get("block_index", _running_block.get()) in self._blocks
-        self._asked, self._block_seen = True, self._block_seen or named
-        return self._first_steps.cover(options) or named
-
-    def blocks_match_nothing(self) -> bool:
-        """For after a whole evaluation of the model."""
-        return self._asked and bool(self._blocks) and not self._block_seen
+    The sigmas may fall, rise, or pass the same value twice.
+    """
+    steps = [
+        step
+        for step, (start, end) in enumerate(itertools.pairwise(schedule))
+        if end < sigma * (1 - _ROUNDING) <= start or start <= sigma * (1 + _ROUNDING) < end
+    ]
+    if not steps:
+        return 0 if abs(sigma - schedule[0]) < abs(sigma - schedule[-1]) else len(schedule) - 2
+    return next((step for step in steps if step >= last_step), steps[0])

@@ -5,7 +5,7 @@ from typing import Any
 
 from keel_attention import safety
 
-from . import board
+from ..ui import status_text
 
 OVERRIDE = "optimized_attention_override"
 _ATTENTION_PATCH = re.compile(r"(attn|(?<!comfy_)attention)\w*(\.forward)?$")
@@ -16,7 +16,7 @@ def module_of(patch: Any) -> str:
     return str(getattr(getattr(patch, "func", patch), "__module__", ""))
 
 
-def _author(patch: Any) -> str:
+def author(patch: Any) -> str:
     plugin = re.search(r"custom_nodes[\\/]([^\\/.]+)", module_of(patch))
     return f"a node of {plugin[1].replace('_x_', '.')}" if plugin else "another node"
 
@@ -25,10 +25,10 @@ def takeover(model: Any, override_is_known: bool) -> str | None:
     """What stands between the model's layers and Keel. It may pass calls on, or keep them."""
     if not override_is_known:
         override = model.model_options["transformer_options"].get(OVERRIDE)
-        return f"{_author(override)}, later in the chain, has chosen this model's attention"
+        return f"{author(override)}, later in the chain, has chosen this model's attention"
     for name, patch in model.object_patches.items():
-        if _ATTENTION_PATCH.search(name) and not module_of(patch).startswith(f"{__package__}."):
-            return f"{_author(patch)} has replaced this model's attention layers"
+        if _ATTENTION_PATCH.search(name):
+            return f"{author(patch)} has replaced this model's attention layers"
     return None
 
 
@@ -47,4 +47,6 @@ def cause_of_silence(compiled: bool) -> str:
 def report(cause: str) -> None:
     """Keel has seen none of a sampling run's attention."""
     safety.note_unobserved(cause)
-    board.alert(f"Keel was bypassed: no attention call reached it, so safe mode did not apply. Likely cause: {cause}.")
+    status_text.alert(
+        f"Keel was bypassed: no attention call reached it, so safe mode did not apply. Likely cause: {cause}."
+    )

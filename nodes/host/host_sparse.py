@@ -4,47 +4,43 @@ Its calls keep their own pattern. They run on comfy-kitchen's INT8 kernels, so K
 them dense.
 """
 
+import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from comfy.patcher_extension import CallbacksMP
 
+from keel_attention import safety
+from keel_attention.call.layouts import Shape
+
+from ..attention import adapter
+from ..attention.tally import Tally
 from . import bypass
-from .meter import Shape
-from .override import call_shape
 
 CHECKPOINT = "the checkpoint's sparse attention"
 NODE = "ComfyUI's sparse node"
 _CHUNKED_OVERRIDE = "chunked_attention_override"
-
-# The attention function that the running layer's checkpoint names, if it is sparse.
-layers_own: ContextVar[Callable[..., Any] | None] = ContextVar("keel_layers_own_attention", default=None)
+_PREFERRED = "preferred_attention"
 
 
-@torch.compiler.disable
-def _enter_layer(layer: Any, _inputs: Any) -> None:
-    layers_own.set(layer.comfy_attention.function)
+def named_methods(model: torch.nn.Module) -> set[str]:
+    """The kinds of attention that a checkpoint names for its layers."""
+    layers = (layer._modules.get("comfy_attention") for layer in model.modules())
+    return {method for layer in layers if (method := getattr(layer, "method", None))}
 
 
-@torch.compiler.disable
-def _leave_layer(*_layer_inputs_and_output: Any) -> None:
-    layers_own.set(None)
+def of_calling_layer() -> Callable[..., Any] | None:
+    """The sparse attention that the checkpoint names for the running call, if any.
 
-
-def follow_layers(model: torch.nn.Module, until: ExitStack) -> set[str]:
-    """Keep `layers_own` current, since an override is not told its layer. Gives the checkpoint's named methods."""
-    methods = set()
-    for layer in model.modules():
-        if method := getattr(layer._modules.get("comfy_attention"), "method", None):
-            methods.add(method)
-        if is_sparse(method):
-            until.enter_context(layer.register_forward_pre_hook(_enter_layer))
-            until.enter_context(layer.register_forward_hook(_leave_layer))
-    until.callback(_leave_layer)
-    return methods
+    A layer passes it as `preferred_attention`, which ComfyUI's wrapper keeps from an override. So it is read from that
+    wrapper's frame.
+    """
+    frame = inspect.currentframe()
+    while frame and _PREFERRED not in frame.f_code.co_varnames:
+        frame = frame.f_back
+    preferred: Any = frame and frame.f_locals.get(_PREFERRED)
+    return preferred.function if is_sparse(getattr(preferred, "method", None)) else None
 
 
 def is_sparse(method: str | None) -> bool:
@@ -84,34 +80,36 @@ def without_node(options: dict[str, Any], override: Callable[..., Any]) -> dict[
     return options | {bypass.OVERRIDE: override} if is_nodes(options.get(bypass.OVERRIDE)) else options
 
 
-def with_node_noted(
-    options: dict[str, Any], model: Any, calls_seen: Callable[[], int], note: Callable[[torch.Tensor, Shape], None]
-) -> dict[str, Any]:
-    """The same, with `note` told of each call that the node keeps. The overrides show that only afterwards."""
+def with_node_noted(options: dict[str, Any], model: Any, tally: Tally) -> dict[str, Any]:
+    """The same, with each call that the node keeps counted and recorded. The overrides show that only afterwards."""
     override: Any = options.get(bypass.OVERRIDE)
     chunked: Any = options.get(_CHUNKED_OVERRIDE)
+
+    def note(tensor: torch.Tensor, shape: Shape) -> None:
+        tally.add(shape, NODE)
+        safety.note_foreign_int8(adapter.gpu_of(tensor), NODE, shape)
 
     @torch.compiler.disable
     def before_block(arguments: dict[str, Any]) -> dict[str, Any]:
         layer, rows = model.diffusion_model.blocks[0].attn, len(arguments["img"])
-        note(arguments["img"], (1, layer.heads, layer.heads, rows, rows, layer.head_dim))
+        note(arguments["img"], Shape(1, layer.heads, layer.heads, rows, rows, layer.head_dim))
         return arguments
 
     @torch.compiler.disable
     def noted_override(
         function: Any, q: torch.Tensor, k: torch.Tensor, v: Any, heads: int, *rest: Any, **named: Any
     ) -> Any:
-        earlier = calls_seen()
+        earlier = tally.calls
         output = override(function, q, k, v, heads, *rest, **named)
-        if calls_seen() == earlier:
-            note(q, call_shape(q, k, heads))
+        if tally.calls == earlier:
+            note(q, adapter.call_shape(q, k, heads))
         return output
 
     @torch.compiler.disable
     def noted_chunked(qkv_chunks: Any, heads: int, *rest: Any, **named: Any) -> Any:
         output = chunked(qkv_chunks, heads, *rest, **named)
         if output is not None:
-            note(output, call_shape(output, output, heads))
+            note(output, adapter.call_shape(output, output, heads))
         return output
 
     options = _with_block_patches(options, before_block)

@@ -14,10 +14,10 @@ from comfy_execution.progress import ProgressHandler, add_progress_handler, get_
 
 from keel_attention import safety
 
-from . import board, bypass, choices, feedback, graphs, switch
-from .sampling import Sampling
-
-_IDLE = "Nothing was sampled with this node's settings: the sampler was cached, not reached, or used another node's."
+from ..attention import choices
+from ..attention.sampling import Sampling
+from ..ui import feedback, status_text
+from . import bypass, graphs, switch
 
 
 class _LogWatch(logging.Handler):
@@ -44,7 +44,12 @@ class _NodeWatch(ProgressHandler):
         label = f"{node['class_type']} #{node_id}"
         safety.note_node(label)
         self._sampler = None
-        if graphs.may_sample(node, self._get_node):
+        if not graphs.may_sample(node, self._get_node):
+            return
+        if switch.spared(node, self._get_node):
+            safety.note_unobserved(f"the attention node of {label} is bypassed")
+            status_text.show(switch.ID_PREFIX, [switch.TURNED_OFF])
+        else:
             cause = f"{label} has a sampler of its own, as WanVideoWrapper does, or drops the model's patches"
             if not graphs.gets_model_from_keel(node, self._get_node):
                 cause = f"the model of {label} does not pass through Keel's node, or is a plugin's own kind"
@@ -64,7 +69,7 @@ class PromptWatch(CacheProvider):
         self._node_types = node_types
         self._log_watch = _LogWatch(logging.WARNING)
         self._pending: asyncio.Handle | None = None
-        self._users_nodes: list[str] = []
+        self._model_nodes: list[str] = []
 
     def on_prompt_start(self, prompt_id: str) -> None:
         # The prompt's progress registry does not exist yet. It does at the executor's next pause, before any node runs.
@@ -89,8 +94,10 @@ class PromptWatch(CacheProvider):
 
         ours = [node_id for node_id, node in nodes.items() if node["class_type"] in self._node_types]
         attention = [node_id for node_id in ours if nodes[node_id]["class_type"] == graphs.ATTENTION_NODE]
-        self._users_nodes = [node_id for node_id in attention if not switch.added(node_id)]
-        board.clear(self._users_nodes or attention or [switch.ID_PREFIX])
+        self._model_nodes = attention + [key for key in ours if nodes[key]["class_type"] == "KeelAttentionCompare"]
+        status_text.clear(
+            [node_id for node_id in attention if not switch.added(node_id)] or attention or [switch.ID_PREFIX]
+        )
         if not ours and not (switch.is_on() and any(graphs.may_sample(node, get_node) for node in nodes.values())):
             return
         safety.begin_prompt()
@@ -99,17 +106,17 @@ class PromptWatch(CacheProvider):
         if default := choices.hosts_int8_default():
             safety.note_unobserved(f"ComfyUI's default attention is {default}, which runs whatever nodes miss")
         for node_id in ours:
-            board.show(node_id, feedback.notices())
+            status_text.show(node_id, feedback.notices())
 
     def on_prompt_end(self, prompt_id: str) -> None:
         if self._pending:
             self._pending.cancel()  # A prompt that fails before that pause must leave no marker behind.
         logging.getLogger().removeHandler(self._log_watch)
         safety.end_prompt()
-        while self._users_nodes:
-            if not board.text_of(node_id := self._users_nodes.pop()):
-                board.show(node_id, [_IDLE])
-        board.clear()
+        while self._model_nodes:
+            node_id = self._model_nodes.pop()
+            feedback.show_if_idle(node_id, get_progress_state().dynprompt, explain=not switch.added(node_id))
+        status_text.clear()
 
     def should_cache(self, *_entry: Any) -> bool:
         return False

@@ -4,11 +4,13 @@ from typing import Any
 
 from comfy.patcher_extension import WrappersMP
 
-from ..feedback import SamplingStatus
-from . import h3, wan
-from .sampling import WRAPPER_KEY, LowMemory
+from ..models.h3 import streaming as h3
+from ..models.ltx import streaming as ltx
+from ..models.wan import streaming as wan
+from ..ui.feedback import SamplingStatus
+from .low_memory import WRAPPER_KEY, LowMemory
 
-FAMILIES = (h3.FAMILY, wan.FAMILY)
+FAMILIES = (h3.FAMILY, ltx.FAMILY, wan.FAMILY)
 
 
 def install(model: Any, mode: str, status: SamplingStatus, keel_attention: bool) -> None:
@@ -21,4 +23,4 @@ def install(model: Any, mode: str, status: SamplingStatus, keel_attention: bool)
             WrappersMP.OUTER_SAMPLE, WRAPPER_KEY, LowMemory(family, mode, status, keel_attention)
         )
     elif mode == "on":
-        status.warn(f"low_memory has no effect: it streams only {' and '.join(family.name for family in FAMILIES)}.")
+        status.warn(f"low_memory has no effect: it streams only {', '.join(family.name for family in FAMILIES)}.")

@@ -1,38 +1,13 @@
-"""What streaming has to know about a model. `h3.py` and `wan.py` each fill in one `Family`."""
+"""What streaming has to know about a model. Each folder of nodes/models fills in one `Family`."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import torch
-
-from .parking import Parking
-
-# Makes a forward's arguments, by name and in order, from its module and a maker of random float32 tensors.
-Example = Callable[[Any, Callable[..., torch.Tensor]], dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Stream:
-    """What a streamed forward is told about the run."""
-
-    keel_attention: bool  # Other backends take scratch in proportion to the heads that they are given.
-    say: Callable[[str], None]  # Tells the user, once, of something that was not streamed.
-    parking: Parking
-    host_forward: Callable[..., Any]  # The module's forward, as it was.
-
-
-@dataclass(frozen=True)
-class Part:
-    """Some of a model's modules, and the streamed forward that stands in for theirs."""
-
-    name: str
-    modules: Callable[[Any], Iterable[torch.nn.Module]]
-    forward: Callable[..., Any]  # Takes the `Stream`, the module, and then the host's arguments in the host's order.
-    # Small arguments on which `forward` must match the host's. None for a single layer.
-    example: Example | None = None
-    rewritten: tuple[str, ...] = ()  # The submodules whose arithmetic `forward` does itself. "" is the module.
-    option_keys: frozenset[str] = frozenset()  # The keys of `transformer_options` that `forward` obeys.
+from . import layers
+from .block import Block
+from .part import Part
+from .twin import Random
 
 
 class Latent(NamedTuple):
@@ -43,24 +18,61 @@ class Latent(NamedTuple):
     width: int
 
 
-class Need(NamedTuple):
-    """Bytes of activations at a step's peak."""
+class Setting(NamedTuple):
+    """All but the latent's shape that decides what a step needs."""
 
-    whole: int
-    streamed: int
+    network: Any
+    conditionings: list[dict[str, Any]]
+    itemsize: int
+    quantised: bool = False  # Whether quantised weights keep their own product.
+    kernels: bool = True  # Whether comfy-kitchen's own run.
+    compiled: bool = False  # Whether it runs under ComfyUI's model compiler.
+    masked: bool = False  # Whether there is a denoise mask.
+    masked_within_frames: bool = False
+    trained_sparse: bool = False  # Whether Keel runs the sparse attention that the weights were trained for.
+
+    @property
+    def fused_rope(self) -> bool:
+        """Otherwise RoPE works on several copies of Q and K."""
+        return self.kernels and self.itemsize == 2
+
+    def feed_forward_bytes(self, up: Any, down: Any) -> float:
+        return layers.feed_forward_bytes(up, down, self.itemsize, self.quantised, self.kernels)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Bytes a row."""
+
+    always: float  # Held for the whole step.
+    whole: dict[str, float]  # Beside that, by each part that is left whole. The block's is beside its streamed parts'.
+    # Likewise for parts outside the model compiler's plan, which keeps its memory meanwhile. "" is never streamed.
+    unplanned: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Family:
     name: str
-    host_class: str
-    parts: tuple[Part, ...]
-    conditioning_rows: Callable[[dict[str, Any]], int]  # The rows that one conditioning adds to the sequence.
-    rows: Callable[[Latent], int]
-    # From the network, the rows of a batch, the bytes of an element, and whether INT8 weights keep their INT8 product.
-    need: Callable[[Any, int, int, bool], Need]
+    host_classes: tuple[str, ...]  # The base class, and the subclasses that Keel knows.
+    parts: tuple[Part, ...]  # The first is the block.
+    example: Callable[[Any, Random], tuple[Any, ...]]  # Tiny arguments for the network.
+    rows: Callable[[Latent, dict[str, Any]], int]  # Of one video, under one conditioning.
+    costs: Callable[[Setting, frozenset[str]], Costs]  # Given the parts that are left whole.
     video: Callable[[Latent], tuple[int, int, int]]  # The frames, height and width that a latent decodes to.
-    latent_frames_step: int  # Between the lengths that the model takes.
+    latent_frames_step: int = 1  # Between the lengths that the model takes.
+    compiled: bool = False  # Whether ComfyUI runs it under its model compiler, where that is on.
+
+    @property
+    def block(self) -> Block:
+        assert isinstance(self.parts[0], Block)
+        return self.parts[0]
+
+    @property
+    def part_names(self) -> frozenset[str]:
+        return frozenset(part.name for part in (*self.parts, *self.block.parts))
 
     def includes(self, network: object) -> bool:
-        return any(f"{kind.__module__}.{kind.__name__}" == self.host_class for kind in type(network).__mro__)
+        return any(f"{kind.__module__}.{kind.__name__}" == self.host_classes[0] for kind in type(network).__mro__)
+
+    def knows(self, network: object) -> bool:
+        return layers.class_path(network) in self.host_classes

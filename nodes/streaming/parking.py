@@ -49,9 +49,9 @@ class Parking:
             yield arrived
 
     def close(self) -> None:
+        """Frees nothing of the card's, which after an error may be the model compiler's."""
         for place in list(self._buffers):
             self._release(place)
-        self.settle()
 
     def _copy(self, target: Tensor, source: Tensor) -> Tensor:
         self._in_transit += (target, source)

@@ -20,7 +20,7 @@ _BOTTOM = _TOP + (len(_PANELS) - 1) * _PANEL_PITCH + _PANEL_HEIGHT
 _LIST_TOP, _LIST_PITCH, _LIST_ROWS, _LIST_COLUMNS = _BOTTOM + 50, 22, 10, 2
 _LABEL_PITCH = 22
 _INSET = 8  # Keeps the first and the last event off the frame.
-_INK, _FAINT, _GRID = "#202428", "#707880", "#e2e5e8"
+INK, FAINT, GRID = "#202428", "#707880", "#e2e5e8"
 DEVICE_COLOURS = ("#1f6fd0", "#0f9d76", "#8a56c9", "#a07800")
 # From the most telling kind down. When there are too many events to list, the later kinds give way.
 EVENT_COLOURS = {
@@ -33,7 +33,7 @@ EVENT_COLOURS = {
 Record = dict[str, Any]
 
 
-def _round_step(span: float, count: int) -> float:
+def round_step(span: float, count: int) -> float:
     """The smallest of 1, 2 or 5 times a power of ten that covers the span in `count` steps."""
     least = max(span, 1) / count
     decade = 10.0 ** math.floor(math.log10(least))
@@ -58,24 +58,24 @@ class _Sheet:
         return _LEFT + _INSET + (_RIGHT - _LEFT - 2 * _INSET) * (seconds - self.start) / (self.end - self.start)
 
     def time_axis(self) -> None:
-        step = _round_step(self.end - self.start, 10)
+        step = round_step(self.end - self.start, 10)
         for tick in range(math.ceil(self.start / step), math.floor(self.end / step) + 1):
-            self.draw.text((self.x(tick * step), _BOTTOM + 8), f"{tick * step:g} s", _FAINT, anchor="mt")
+            self.draw.text((self.x(tick * step), _BOTTOM + 8), f"{tick * step:g} s", FAINT, anchor="mt")
 
     def panel(self, top: int, key: str, samples: list[Record]) -> None:
         bottom = top + _PANEL_HEIGHT
-        self.draw.text((_LEFT, top - 6), _PANELS[key], _INK, anchor="lb", stroke_width=4, stroke_fill="white")
-        self.draw.rectangle((_LEFT, top, _RIGHT, bottom), outline=_GRID)
+        self.draw.text((_LEFT, top - 6), _PANELS[key], INK, anchor="lb", stroke_width=4, stroke_fill="white")
+        self.draw.rectangle((_LEFT, top, _RIGHT, bottom), outline=GRID)
         known = [sample[key] for sample in samples if sample[key] is not None]
         if not known:
-            self.draw.text((WIDTH / 2, top + _PANEL_HEIGHT / 2), "unknown", _FAINT, anchor="mm")
+            self.draw.text((WIDTH / 2, top + _PANEL_HEIGHT / 2), "unknown", FAINT, anchor="mm")
             return
-        step = _round_step(max(known), 4)
+        step = round_step(max(known), 4)
         ticks = math.floor(max(known) / step) + 1
         for tick in range(ticks + 1):
             y = bottom - _PANEL_HEIGHT * tick / ticks
-            self.draw.line((_LEFT, y, _RIGHT, y), _GRID)
-            self.draw.text((_LEFT - 8, y), f"{tick * step:,g}", _FAINT, anchor="rm")
+            self.draw.line((_LEFT, y, _RIGHT, y), GRID)
+            self.draw.text((_LEFT - 8, y), f"{tick * step:,g}", FAINT, anchor="rm")
         scale = _PANEL_HEIGHT / (ticks * step)
         for (device, unknown), run in groupby(samples, lambda sample: (sample["device"], sample[key] is None)):
             if not unknown:
@@ -91,7 +91,7 @@ class _Sheet:
         free_from = 0.0
         column_width = (_RIGHT - _LEFT) / _LIST_COLUMNS
         for index, event in enumerate(events):
-            colour, x = EVENT_COLOURS.get(event["type"], _FAINT), self.x(event["seconds"])
+            colour, x = EVENT_COLOURS.get(event["type"], FAINT), self.x(event["seconds"])
             label_x = min(max(x, free_from), WIDTH - _LABEL_PITCH * (len(events) - index))
             free_from = label_x + _LABEL_PITCH
             self.draw.text((label_x, 4), str(index + 1), colour, anchor="mt")
@@ -112,7 +112,7 @@ def draw_flight(flight: dict[str, list[Record]]) -> Image.Image:
     samples = sorted(flight["samples"], key=lambda sample: (sample["device"], sample["seconds"]))
     times = [entry["seconds"] for entry in (*samples, *flight["events"])]
     if not times:
-        draw.text((WIDTH / 2, HEIGHT / 2), "No render has been recorded yet.", _INK, anchor="mm", font_size=32)
+        draw.text((WIDTH / 2, HEIGHT / 2), "No render has been recorded yet.", INK, anchor="mm", font_size=32)
         return image
     sheet = _Sheet(draw, min(times), max(*times, min(times) + 1))
     sheet.events(_listed_events(flight["events"]))

@@ -8,9 +8,13 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from keel_attention.diagnostics import privacy
+
+from ..host import graphs, switch, workflow
+
 STATUS_EVENT = "keel.status"  # web/keel.js draws it.
 ENTRY_KEY = "keel_status"
-_EXTRA_DATA = 3  # Its place in a queue entry.
+_PROMPT, _EXTRA_DATA = 2, 3  # Their places in a queue entry.
 
 _paragraphs: dict[str, list[str]] = {}  # By node.
 _alerts: list[str] = []
@@ -30,11 +34,12 @@ def clear(alerted_nodes: Iterable[str] = ()) -> None:
 
 
 def text_of(node_id: str) -> str:
-    return "\n\n".join([*_alerts_of(node_id), *_paragraphs.get(node_id, ())])
+    """It leaves the machine, in screenshots and through /history, so it holds no user name."""
+    return privacy.anonymous_text("\n\n".join([*_alerts_of(node_id), *_paragraphs.get(node_id, ())]))
 
 
 def _alerts_of(node_id: str) -> list[str]:
-    return list(_alerts) if node_id in _alerted_nodes else []
+    return list(map(privacy.anonymous_text, _alerts)) if node_id in _alerted_nodes else []
 
 
 def alert(text: str) -> None:
@@ -51,31 +56,49 @@ def show(node_id: str | None, paragraphs: Iterable[str]) -> None:
     if node_id is None or (host := server()) is None:
         return
     _paragraphs[node_id] = list(paragraphs)
-    texts, workflow = {each: text_of(each) for each in list(_paragraphs)}, None
+    texts = {each: text_of(each) for each in list(_paragraphs)}
+    status = {"node": node_id, "text": texts[node_id], "alerts": _alerts_of(node_id), "workflow": None, "label": ""}
     with host.prompt_queue.mutex:
         for entry in host.prompt_queue.currently_running.values():
             entry[_EXTRA_DATA][ENTRY_KEY] = texts
-            workflow = _workflow_id(entry[_EXTRA_DATA])
-    status = {"node": node_id, "text": texts[node_id], "workflow": workflow, "alerts": _alerts_of(node_id)}
+            status |= {"workflow": workflow.id_of(entry[_EXTRA_DATA]), "label": label(node_id, entry[_PROMPT])}
     host.send_sync(STATUS_EVENT, status, host.client_id)
 
 
-def _workflow_id(extra_data: dict[str, Any]) -> Any:
-    """The browser sends its workflow with a prompt. An API client may send anything, or nothing."""
-    try:
-        return extra_data["extra_pnginfo"]["workflow"]["id"]
-    except (KeyError, TypeError):
-        return None
+def _title(node_id: str, node: graphs.Node) -> str:
+    return f"{graphs.meta(node).get('title', node['class_type'])} #{node_id}"
+
+
+def _file_name(node_id: str, loader: graphs.Node) -> str:
+    names = (value for value in loader.get("inputs", {}).values() if isinstance(value, str) and "." in value)
+    return next(names, _title(node_id, loader))
+
+
+def label(node_id: str, prompt: dict[str, graphs.Node]) -> str:
+    """A heading for a node's text, away from the node. An attention node's names its model and its samplers."""
+    if not graphs.is_well_formed(prompt) or (node := prompt.get(node_id)) is None:
+        return "Keel"
+    if node["class_type"] != graphs.ATTENTION_NODE:
+        return _title(node_id, node)
+    models = " or ".join(_file_name(key, prompt[key]) for key, _ in graphs.loaders((node_id, 0), prompt.get))
+    samplers = [
+        _title(key, each)
+        for key, each in prompt.items()
+        if graphs.may_sample(each, prompt.get) and node_id in graphs.model_sources(each, prompt.get)
+    ]
+    origin = "Keel's settings" if switch.added(node_id) else _title(node_id, node)
+    return f"{models} in {', '.join(samplers) or 'no sampler'}, by {origin}"
 
 
 async def serve_texts(request: Any) -> Any:
-    """The texts of a workflow's running prompt, or else its last, by node."""
+    """The labels and texts of a workflow's running prompt, or else its last, by node."""
     from aiohttp import web
 
     queue = server().prompt_queue
     with queue.mutex:
         entries = [*(past["prompt"] for past in queue.history.values()), *queue.currently_running.values()]
-    wanted = request.match_info["workflow"]
-    extras = (entry[_EXTRA_DATA] for entry in reversed(entries))
-    texts = (extra.get(ENTRY_KEY) for extra in extras if _workflow_id(extra) == wanted)
-    return web.json_response(next(texts, None) or {})
+    for entry in reversed(entries):
+        if workflow.id_of(entry[_EXTRA_DATA]) == request.match_info["workflow"]:
+            texts = entry[_EXTRA_DATA].get(ENTRY_KEY, {}).items()
+            return web.json_response({key: {"text": text, "label": label(key, entry[_PROMPT])} for key, text in texts})
+    return web.json_response({})

@@ -43,7 +43,8 @@ class ComfyServer:
         self.folder = folder
         self.log = folder / "console.log"
         (folder / "custom_nodes").mkdir(exist_ok=True)
-        for name, target in (("ComfyUI-Keel", plugin), ("graph_nodes.py", Path(__file__).with_name("graph_nodes.py"))):
+        test_plugins = {name: Path(__file__).with_name(name) for name in ("graph_nodes.py", "tiny_weights.py")}
+        for name, target in {"ComfyUI-Keel": plugin, **test_plugins}.items():
             (folder / "custom_nodes" / name).unlink(missing_ok=True)
             (folder / "custom_nodes" / name).symlink_to(target)
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -46,6 +46,21 @@ def qkv():
 
 
 @pytest.fixture
+def asked(plugin, monkeypatch):
+    """The `sparse` of each call that has one."""
+    import keel_attention
+
+    requests, attend = [], keel_attention.attend
+
+    def noting(*tensors, sparse, **options):
+        requests.extend(filter(None, [sparse]))
+        return attend(*tensors, sparse=sparse, **options)
+
+    monkeypatch.setattr(keel_attention, "attend", noting)
+    return requests
+
+
+@pytest.fixture
 def node_classes(comfy, monkeypatch):
     """ComfyUI's table of nodes, empty."""
     classes = {}

@@ -56,6 +56,14 @@ def new_model(device="cpu", module=None):
     )
 
 
+def model_of(network_class):
+    """A model whose network is an empty one of the given class."""
+    model, network = new_model(), network_class.__new__(network_class)
+    torch.nn.Module.__init__(network)
+    model.model.diffusion_model = network
+    return model
+
+
 def call(model, *arguments, extra=None, **options):
     """Make an attention call as a layer of the model would."""
     from comfy.ldm.modules.attention import attention_pytorch

@@ -19,7 +19,7 @@ def _kitchen(*arguments, **options):
 
 comfy.ldm.modules.attention.REGISTERED_ATTENTION_FUNCTIONS["comfy_kitchen_int8"] = _kitchen
 plugin = hosting.load_plugin()
-plugin.nodes.override._cuda_index = lambda _tensor: 0  # The tensors themselves stay on the CPU.
+plugin.nodes.attention.adapter.gpu_of = lambda _tensor: 0  # The tensors themselves stay on the CPU.
 
 
 def render(attention, safe_mode=True, then=lambda: None):

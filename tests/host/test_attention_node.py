@@ -28,7 +28,24 @@ def test_saved_workflows_keep_their_widget_values(plugin):
         "sparse_tolerance",
         "dense_first_steps",
         "low_memory",
+        "sparse_references",
+        "trained_sparse_keep",
     ]
+
+
+def test_the_node_is_found_by_what_it_does_and_shows_only_its_common_inputs(plugin):
+    node = plugin.NODE_CLASS_MAPPINGS["KeelModelAttentionBackend"]
+    assert {"sparse", "sage", "int8", "vram"} <= set(" ".join(node.SEARCH_ALIASES).split())
+    optional = {name: options for name, (_, options) in node.INPUT_TYPES()["optional"].items()}
+    assert [name for name in optional if not optional[name].get("advanced")] == ["sparse_tolerance", "low_memory"]
+    assert optional["sparse_tolerance"]["display_name"] == "sparse_tolerance (0.05 = 5%)"
+
+
+@pytest.mark.parametrize("name", ["exact_first_steps", "sparse_tolerance", "dense_first_steps"])
+@pytest.mark.parametrize("share", [0.5, 1.0])
+def test_a_share_that_the_browser_cut_to_its_limit_is_pointed_out(patch, shown, name, share):
+    sample(patch(**{"sparse_tolerance": 0.05, name: share}))
+    assert (f"{name} is 1, which means 100%" in shown["7"]) == (share == 1)
 
 
 def test_a_missing_backend_gives_way_to_pytorch_and_says_so(host, patch, model, qkv, shown, monkeypatch):
@@ -40,10 +57,13 @@ def test_a_missing_backend_gives_way_to_pytorch_and_says_so(host, patch, model, 
 
 def test_every_sampling_run_counts_its_own_calls(patch, qkv, shown):
     patched = patch()
-    with prompt():
-        for calls in (3, 2):
-            sample(patched, lambda calls=calls: [call(patched, *qkv, 2) for _ in range(calls)])
-            assert shown["7"].startswith(f"Attention calls: {calls} on int8.")
+    for allowed, ran in (
+        ([True, False, True, True], "75% on dense INT8 and 25% on PyTorch"),
+        ([True], "100% on dense INT8"),
+    ):
+        with prompt():
+            sample(patched, lambda: [call(patched, *qkv, 2, low_precision_attention=its) for its in allowed])  # noqa: B023
+        assert shown["7"].startswith(f"Attention ran {ran}.")
 
 
 def test_every_render_shows_why_calls_fell_back(patch, qkv, shown):
@@ -53,7 +73,7 @@ def test_every_render_shows_why_calls_fell_back(patch, qkv, shown):
         with prompt():
             assert shown["7"] == ""
             sample(patched, lambda: call(patched, wide, wide, wide, 1))
-        assert "head sizes over 256" in shown["7"] and "1 on pytorch" in shown["7"]
+        assert "head sizes over 256" in shown["7"] and "100% on PyTorch" in shown["7"]
 
 
 @pytest.mark.parametrize(("attention", "warns"), [("keel int8", True), ("pytorch attention", False)])
@@ -68,7 +88,7 @@ def test_only_the_last_of_two_nodes_wraps_sampling(patch, shown):
 
 
 def test_the_record_starts_before_the_node_runs_and_only_for_prompts_that_hold_it(patch, qkv, shown):
-    from keel_attention import safety
+    from keel_attention.diagnostics import history
 
     handlers = list(logging.getLogger().handlers)
     with prompt() as start_node:
@@ -77,7 +97,7 @@ def test_the_record_starts_before_the_node_runs_and_only_for_prompts_that_hold_i
         call(patch("pytorch attention"), *qkv, 2)
     with prompt({"1": "LoadImage", "2": "KeelAttentionDiagnostics"}) as start_node:
         start_node("1")
-    events = [event for event in safety.flight()["events"] if event["type"] != "end"]
+    events = [event for event in history.flight()["events"] if event["type"] != "end"]
     assert [event["type"] for event in events] == ["node", "aimdo", "attention"]
     assert "CLIPTextEncode #6" in events[0]["text"]
     assert logging.getLogger().handlers == handlers

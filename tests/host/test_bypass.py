@@ -41,7 +41,7 @@ def of_kjnodes(function):
 @pytest.mark.parametrize("copied", [lambda model: model.clone(), copy.deepcopy])
 def test_a_run_that_keel_saw_raises_no_doubt(patch, render, shown, unobserved, copied):
     render(copied(patch()))
-    assert shown["7"].startswith("Attention calls: 1 on int8.") and unobserved() == []
+    assert shown["7"].startswith("Attention ran 100% on dense INT8.") and unobserved() == []
 
 
 def test_a_later_attention_node(host, patch, render, shown):
@@ -57,7 +57,7 @@ def test_a_later_plugin_that_passes_calls_on_is_named_but_is_no_bypass(patch, re
     keels = options[OVERRIDE]
     options[OVERRIDE] = of_kjnodes(lambda *arguments, **named: keels(*arguments, **named))
     assert render(patched)
-    assert "1 on int8" in shown["7"] and "a node of ComfyUI-KJNodes, later" in shown["7"]
+    assert "100% on dense INT8" in shown["7"] and "a node of ComfyUI-KJNodes, later" in shown["7"]
     assert "bypassed" not in shown["7"] and "Ann" not in shown["7"]
 
 

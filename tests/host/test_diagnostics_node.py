@@ -16,7 +16,7 @@ def columns_with(plugin):
     """The x of every column in the plot's first panel that holds a colour."""
 
     def find(flight, colour):
-        panel = np.array(plugin.nodes.plot.draw_flight(flight))[56:168]
+        panel = np.array(plugin.nodes.ui.plot.draw_flight(flight))[56:168]
         return np.flatnonzero((panel == ImageColor.getrgb(colour)).all(-1).any(0))
 
     return find
@@ -53,11 +53,11 @@ def test_tuning_without_a_card_still_gives_the_report(diagnostics):
 
 def test_an_unknown_value_leaves_a_gap_in_the_plot(plugin, columns_with):
     flight = {"samples": samples([100, 100, None, 100, 100]), "events": []}
-    drawn = columns_with(flight, plugin.nodes.plot.DEVICE_COLOURS[0])
+    drawn = columns_with(flight, plugin.nodes.ui.plot.DEVICE_COLOURS[0])
     assert 200 in drawn and 625 not in drawn and 1000 in drawn
 
 
 def test_a_lost_device_is_marked_at_its_time_however_many_events_there_are(plugin, columns_with):
     events = [{"seconds": 3 + index / 500, "type": "log", "text": "\u72b6\n" * 500} for index in range(500)]
     flight = {"samples": samples([0] * 5), "events": [{"seconds": 2, "type": "lost", "text": "lost"}, *events]}
-    assert columns_with(flight, plugin.nodes.plot.EVENT_COLOURS["lost"]).mean() == pytest.approx(625, abs=1)
+    assert columns_with(flight, plugin.nodes.ui.plot.EVENT_COLOURS["lost"]).mean() == pytest.approx(625, abs=1)

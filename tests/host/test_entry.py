@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 from comfy_server import ROOT
 
+pytestmark = pytest.mark.windows
+NODES = len(list(ROOT.glob("web/docs/*.md")))  # Each has a help page.
 RENDER = """
 import json, os, sys, torch
 sys.path.insert(0, os.getcwd())  # A portable Python leaves it out.
@@ -54,18 +56,23 @@ def test_the_package_is_imported_once_and_the_plugin_stays_off_the_path(install)
     facts, _log = start(install)
     assert facts["packages"] == {"keel_attention": str(install / "keel_attention" / "__init__.py")}
     assert str(install) not in facts["added_to_path"]
-    assert (facts["nodes"], facts["exact"]) == (3, False)
+    assert facts["nodes"] == NODES and not facts["exact"]
 
 
-@pytest.mark.parametrize("kept", [None, 0, 0.5], ids=["deleted", "empty", "truncated"])
+@pytest.mark.parametrize(
+    "kept",
+    [pytest.param(None, marks=pytest.mark.once), pytest.param(0, marks=pytest.mark.once), 0.5],
+    ids=["deleted", "empty", "truncated"],
+)
 def test_a_damaged_native_module_leaves_pytorch_attention_and_says_how_to_repair_it(install, kept):
     for module in [*install.glob("keel_attention/_native*.so"), *install.glob("keel_attention/_native*.pyd")]:
         module.unlink() if kept is None else os.truncate(module, int(kept * module.stat().st_size))
     facts, log = start(install)
-    assert (facts["nodes"], facts["exact"]) == (3, True)
+    assert facts["nodes"] == NODES and facts["exact"]
     assert all("install.py" in text for text in (facts["status"], facts["report"], log))
 
 
+@pytest.mark.once
 def test_missing_files_do_not_fail_the_hosts_start(install):
     shutil.rmtree(install / "keel_attention")
     facts, log = start(install)

@@ -14,15 +14,28 @@ def is_exact(model, qkv):
 
 
 @pytest.mark.parametrize(("share", "steps"), [(0.0, 0), (0.01, 1), (0.25, 2), (0.3, 3), (1.0, 8)])
-def test_first_steps(patch, is_exact, share, steps):
+@pytest.mark.parametrize(
+    "schedule",
+    [SCHEDULE, SCHEDULE.flip(0), torch.tensor([0.1, 0.3, 0.5, 0.7, 0.9, 0.7, 0.5, 0.3, 0.0])],
+    ids=["falling", "rising", "there and back"],
+)
+def test_first_steps(patch, is_exact, share, steps, schedule):
     patched = patch(exact_first_steps=share)
+
+    def sampler():
+        return [is_exact(patched, sigmas=sigma[None], sample_sigmas=schedule) for sigma in schedule[:-1]]
+
     for _render in range(2):
-        exact = [is_exact(patched, sigmas=sigma[None], sample_sigmas=SCHEDULE) for sigma in SCHEDULE[:-1]]
-        assert exact == [True] * steps + [False] * (8 - steps)
+        assert sample(patched, sampler) == [True] * steps + [False] * (8 - steps)
 
 
-def test_an_evaluation_within_a_step_belongs_to_that_step(patch, is_exact):
-    assert is_exact(patch(exact_first_steps=0.25), sigmas=torch.tensor([0.98]), sample_sigmas=SCHEDULE)
+@pytest.mark.parametrize(
+    ("rising", "sigma", "exact"),
+    [(False, 0.98, True), (False, 1.1, True), (False, 0.0, False), (True, 0.7, True), (True, 1.0, False)],
+)
+def test_an_evaluation_within_or_beyond_a_step_belongs_to_that_step(patch, is_exact, rising, sigma, exact):
+    schedule = SCHEDULE.flip(0) if rising else SCHEDULE
+    assert is_exact(patch(exact_first_steps=0.25), sigmas=torch.tensor([sigma]), sample_sigmas=schedule) == exact
 
 
 def test_blocks_that_the_model_numbers(patch, is_exact):
@@ -60,7 +73,7 @@ def test_blocks_that_match_nothing_are_pointed_out(patch, is_exact, shown, block
 
 @pytest.mark.parametrize("text", ["0,47-49", " 0 , 47 - 49,\r\n", "0; 49\u201347", "0 47 48\t49", "0\uff0c47-49"])
 def test_block_lists_as_people_type_them(plugin, text):
-    assert plugin.nodes.exact.parse_blocks(text) == {0, 47, 48, 49}
+    assert plugin.nodes.attention.position.parse_blocks(text) == {0, 47, 48, 49}
 
 
 @pytest.mark.parametrize("text", ["first", "-1", "1.5", "3-", "1-2-3", "0-999999999", "9" * 50])

@@ -17,7 +17,7 @@ def sparse_kernel(q, *_arguments, **_options):
 @pytest.fixture
 def lose_card(plugin, monkeypatch):
     def lose():
-        monkeypatch.setattr(plugin.nodes.override, "_cuda_index", lambda _tensor: 0)
+        monkeypatch.setattr(plugin.nodes.attention.adapter, "gpu_of", lambda _tensor: 0)
         monkeypatch.setattr("keel_attention.safety.safe_mode_reason", lambda _device: "the card was lost")
 
     return lose
@@ -34,12 +34,16 @@ class Layer(torch.nn.Module):
 
     def __init__(self, host, method):
         super().__init__()
-        self.attend = host.attention_pytorch
+
+        def wrapper(*arguments, preferred_attention, **options):  # For a host that is older than the argument.
+            return host.attention_pytorch(*arguments, **options)
+
+        self.attend = host.attention_pytorch if hasattr(host, "ComfyAttention") else wrapper
         self.comfy_attention = torch.nn.Module()
         vars(self.comfy_attention).update(method=method, function=method and host.wrap_attn(sparse_kernel))
 
     def forward(self, qkv, options):
-        return self.attend(*qkv, 2, transformer_options=options)
+        return self.attend(*qkv, 2, preferred_attention=self.comfy_attention, transformer_options=options)
 
 
 @pytest.fixture
@@ -48,36 +52,38 @@ def run_checkpoint(host, patch, qkv, shown):
 
     def run(attention="keel int8", through=lambda layer: layer, **inputs):
         def forward(options):
+            assert not any(its._forward_hooks or its._forward_pre_hooks or "forward" in vars(its) for its in layers)
             return [through(layer)(qkv, options | {"block_index": index}) for index, layer in enumerate(layers)]
 
-        sparse = ran_sparse(patch(attention, model=new_model(module=layers), **inputs), forward)
-        assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in layers)
-        return sparse
+        return ran_sparse(patch(attention, model=new_model(module=layers), **inputs), forward)
 
     return run
 
 
-def test_a_checkpoints_sparse_layers_keep_their_pattern_and_are_recorded(run_checkpoint, shown):
-    assert run_checkpoint() == [True, False, False]
-    assert "1 on the checkpoint's sparse attention" in shown["7"] and "2 on int8" in shown["7"]
+@pytest.mark.parametrize(
+    "through",
+    [lambda layer: layer, lambda layer: layer.forward, lambda layer: torch.compile(layer.forward, backend="eager")],
+    ids=["whole", "streamed", "compiled"],
+)
+def test_a_checkpoints_sparse_layers_keep_their_pattern_and_are_recorded(run_checkpoint, shown, through):
+    from keel_attention import safety
+
+    assert run_checkpoint(through=through) == [True, False, False]
+    assert "67% on dense INT8 and 33% on the checkpoint's sparse attention" in shown["7"]
+    assert safety.usage()["calls"] == {"the checkpoint's sparse attention": 1, "int8": 2}
 
 
 @pytest.mark.parametrize("inputs", [{"exact_blocks": "0"}, {"attention": "pytorch attention"}])
 def test_a_checkpoint_that_is_made_dense_says_so(run_checkpoint, shown, inputs):
     assert not any(run_checkpoint(**inputs))
-    assert "1 ran dense instead" in shown["7"]
-
-
-def test_a_checkpoint_whose_layers_are_not_called_says_so(run_checkpoint, shown):
-    assert not any(run_checkpoint(through=lambda layer: layer.forward))
-    assert "did not use it" in shown["7"]
+    assert "its layers are dense" in shown["7"] and "on the checkpoint" not in shown["7"]
 
 
 @pytest.mark.parametrize("safe_mode", [True, False])
 def test_safe_mode_holds_a_checkpoint_back(run_checkpoint, lose_card, shown, safe_mode):
     lose_card()
     assert run_checkpoint(safe_mode=safe_mode)[0] != safe_mode
-    assert ("ran dense instead" in shown["7"]) == safe_mode
+    assert ("stayed on PyTorch: safe mode" in shown["7"]) == safe_mode
 
 
 def of_sparse_node(function):
@@ -142,7 +148,7 @@ def run_with_node(request, host, patch, model, qkv, shown):
 
 def test_the_sparse_nodes_calls_keep_their_pattern_and_are_recorded(run_with_node, shown):
     assert run_with_node() == [True, True, True, False, False]
-    assert "3 on ComfyUI's sparse node" in shown["7"] and "1 on int8" in shown["7"]
+    assert "71% on ComfyUI's sparse node and 29% on dense INT8" in shown["7"]
     assert "later in the chain" not in shown["7"]
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hosting import call, prompt
 
+pytestmark = pytest.mark.oldest_torch
 KEEL_CHOICES = ("keel auto", "keel int8", "keel precise")
 INT8_ERROR = 0.02
 
@@ -36,6 +37,7 @@ def test_layouts(host, patch, model, qkv, attention, skip_reshape, skip_output_r
             container.peek()
 
 
+@pytest.mark.windows
 @pytest.mark.parametrize(("attention", "backend"), [("keel int8", "int8"), ("keel precise", "precise")])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_h3_call_runs_the_chosen_arithmetic_and_leaves_its_inputs_alone(patch, attention, backend, dtype):
@@ -141,13 +143,13 @@ def test_a_host_backend_can_still_free_its_inputs_early(host, patch, monkeypatch
 
 @pytest.mark.parametrize("skip_reshape", [False, True])
 def test_a_host_backends_call_is_recorded_with_its_shape(patch, qkv, shown, skip_reshape):
-    from keel_attention import safety
+    from keel_attention.diagnostics import history
 
     tensors = (torch.cat(qkv[:2], dim=-1)[:, :70], *qkv[1:])
     tensors = by_head(tensors) if skip_reshape else tensors
     with prompt():
         call(patch("pytorch attention"), *tensors, 4, enable_gqa=True, skip_reshape=skip_reshape)
-    (event,) = (event for event in safety.flight()["events"] if event["type"] == "attention")
+    (event,) = (event for event in history.flight()["events"] if event["type"] == "attention")
     assert re.findall(r"\d+", event["text"]) == ["2", "4", "2", "70", "200", "64"]
 
 
@@ -155,6 +157,7 @@ def test_keel_is_in_the_hosts_registry(plugin, host, model, qkv):
     assert error(host.get_attention_function("keel")(*qkv, 2), call(model, *qkv, 2)) < INT8_ERROR
 
 
+@pytest.mark.windows
 def test_cancel_reaches_a_long_call(comfy, patch):
     patched = patch()
     q = torch.randn(1, 1, 1, 64).expand(1, 64, 20_000, 64)

@@ -29,11 +29,11 @@ def test_the_nodes_load_beside_cores(server):
     assert "Keel could not start" not in server.console()
 
 
-@pytest.mark.parametrize("backend", ["int8", "precise"])
-def test_tiny_h3_samples_through_the_node(server, control, backend):
+@pytest.mark.parametrize(("backend", "name"), [("int8", "dense INT8"), ("precise", "keel precise")])
+def test_tiny_h3_samples_through_the_node(server, control, backend, name):
     run = server.run(tiny_h3_graph(f"keel {backend}"))
     assert (run.ending, control.ending) == ("success", "success")
-    assert f"Attention calls: 6 on {backend}." in run.status["keel"]
+    assert f"Attention ran 100% on {name}." in run.status["keel"]
     assert 0 < difference(run, control) < 0.02
 
 
@@ -47,7 +47,7 @@ def test_tiny_h3_samples_through_the_node(server, control, backend):
 )
 def test_exact_steps_and_blocks_on_h3(server, inputs, exact_calls):
     status = server.run(tiny_h3_graph("keel int8", steps=4, **inputs)).status["keel"]
-    assert f"{exact_calls} on pytorch" in status and f"{8 - exact_calls} on int8" in status
+    assert f"{exact_calls / 8:.0%} on PyTorch" in status and f"{1 - exact_calls / 8:.0%} on dense INT8" in status
 
 
 def test_a_mistyped_block_list_is_refused_before_anything_runs(server):
@@ -59,7 +59,7 @@ def test_a_second_queue_is_recorded_from_its_start_while_the_node_is_cached(serv
     server.run(tiny_h3_graph("keel int8", seed=1))
     graph = tiny_h3_graph("keel int8", seed=1, text="src/model-vbar.c:1:ERROR:VRAM Allocation failed (non OOM)")
     run = server.run(graph | {"flight": node("FlightEvents", after=["sampler", 0])})
-    assert "keel" in run.cached and "6 on int8" in run.status["keel"]
+    assert "keel" in run.cached and "100% on dense INT8" in run.status["keel"]
     events = [(event["type"], event["text"]) for event in run.outputs["flight"]["events"]]
     order = [events.index(("node", "TinyTextEncoder #text"))]
     order += [[kind for kind, _ in events].index("aimdo"), events.index(("node", "KSampler #sampler"))]
@@ -85,14 +85,14 @@ def test_cancel_ends_a_long_run_and_costs_nothing(server):
     stress = {"stress": node("KeelAttentionStress", attention="keel int8", safe_mode=True, **size)}
     assert server.run(stress, cancel_on="progress").ending == "interrupted"
     assert list(server.folder.glob("keel/markers/*")) == []
-    assert server.run(tiny_h3_graph("keel int8", seed=2)).status["keel"].startswith("Attention calls: 6 on int8.")
+    assert server.run(tiny_h3_graph("keel int8", seed=2)).status["keel"].startswith("Attention ran 100% on dense INT8.")
 
 
 def test_the_status_is_in_the_console_and_each_prompts_history(server):
-    runs = [server.run(tiny_h3_graph("keel int8", seed=3, steps=steps)) for steps in (2, 3)]
-    for run, calls in zip(runs, (4, 6), strict=True):
+    runs = [server.run(tiny_h3_graph("keel int8", seed=3, steps=steps, exact_first_steps=0.01)) for steps in (3, 4)]
+    for run, share in zip(runs, (67, 75), strict=True):
         status = server.get(f"/history/{run.prompt_id}")[run.prompt_id]["prompt"][3]["keel_status"]["keel"]
-        assert status.startswith(f"Attention calls: {calls} on int8.") and "Estimates" in status
+        assert status.startswith(f"Attention ran {share}% on dense INT8") and "Estimates" in status
         assert all(line in server.console() for line in status.splitlines())
 
 
@@ -117,8 +117,8 @@ def test_the_switch(server):
     finally:
         server.post("/settings", {"Keel.EveryModel": False})
     assert switch not in before.status and "sampler" not in run.cached
-    assert "Attention calls: 6 on pytorch" in run.status[switch]  # What `keel auto` takes on a CPU.
-    assert "6 on precise" in overridden.status["keel"] and overridden.status[switch] == ""
+    assert "100% on PyTorch" in run.status[switch]  # What `keel auto` takes on a CPU.
+    assert "100% on keel precise" in overridden.status["keel"] and overridden.status[switch] == ""
     assert switch not in server.run(without_node(tiny_h3_graph("", seed=5))).status
 
 
@@ -148,8 +148,7 @@ def test_tiny_h3_samples_with_sparse_attention(server, low_memory):
     sparse, dense = run(sparse_tolerance=0.5, low_memory=low_memory), run()
     assert (sparse.ending, dense.ending) == ("success", "success")
     status = sparse.status["keel"]
-    figures = re.search(r"(\d+) on int8.* (\d+) calls at a mean density of (\d+)% and error of ([\d.]+)%", status, re.S)
-    calls, sparse_calls, density, error = map(float, figures.groups())
-    assert sparse_calls == calls / 2 and "stayed dense" not in status  # The first of the two steps is dense.
+    density, error = map(float, re.search(r"mean density of (\d+)% and error of ([\d.]+)%", status).groups())
+    assert "50% on sparse INT8" in status and "stayed on dense INT8: dense_first_steps" in status
     assert density < 90 and 0 < error < 50 * 1.15
     assert 0 < difference(sparse, dense) < 0.1

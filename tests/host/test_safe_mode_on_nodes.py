@@ -22,21 +22,25 @@ def comfyui(gpu, script):
     return gpu.run(START + textwrap.dedent(script))
 
 
-def test_a_render_waits_for_the_self_test_with_a_progress_bar_and_shows_a_refusal(gpu):
+def test_a_render_waits_for_the_self_test_and_obeys_its_refusal_unless_safe_mode_is_off(gpu):
     gpu.fit(card(faults={"*": "wrong"}))
     script = """
+        plugin.nodes.attention.adapter.keel_attention.attend = lambda q, *_, **__: (attend(), q)[1]
         with self_tests._one_child:  # Holds the next test back until the bar has been drawn.
             safety.reset()
             import threading
-            waiting = threading.Thread(target=lambda: say(render("keel int8", then=attend)))
+            waiting = threading.Thread(target=lambda: say(render("keel int8")))
             waiting.start()
             while not progress:
                 time.sleep(0.01)
         waiting.join()
         say(progress[0])
+        say([render("keel int8", safe_mode) for safe_mode in (False, True)])
     """
-    status, (_done, total) = comfyui(gpu, script)
-    assert "self-test" in status and total > 0
+    status, (_done, total), (forced, guarded) = comfyui(gpu, script)
+    assert "stayed on PyTorch" in status and "self-test" in status and total > 0
+    assert "100% on dense INT8" in forced and "Run anyway" in forced
+    assert "100% on PyTorch" in guarded and "Run anyway" not in guarded
 
 
 def test_cancel_ends_the_wait_for_a_self_test_that_hangs(gpu):
@@ -63,19 +67,9 @@ def test_a_card_lost_under_comfy_kitchen_stays_on_pytorch_until_the_incident_is_
     """
     statuses, kitchen_calls = zip(*comfyui(gpu, script), strict=True)
     assert kitchen_calls == (0, 0, 1, 2)
-    assert all("comfy kitchen" in text and "reset" in text and "1 on pytorch" in text for text in statuses[:2])
+    assert all("comfy kitchen" in text and "reset" in text and "100% on PyTorch" in text for text in statuses[:2])
     assert "safe_mode is off" in statuses[2]
-    assert statuses[3].startswith("Attention calls: 1 on comfy kitchen.")
-
-
-def test_safe_mode_off_lifts_the_gate_for_its_own_calls_only(gpu):
-    gpu.fit(card(faults={"*": "wrong"}))
-    script = """
-        plugin.nodes.adapter.keel_attention.attend = lambda q, *_, **__: (say(attend()), q)[1]
-        for safe_mode in (True, False, True):
-            render("keel int8", safe_mode)
-    """
-    assert comfyui(gpu, script) == ["pytorch", "int8", "pytorch"]
+    assert statuses[3].startswith("Attention ran 100% on comfy kitchen.")
 
 
 def test_a_real_server_remembers_a_loss_during_text_encoding_on_a_second_queue(gpu, comfyui_path):

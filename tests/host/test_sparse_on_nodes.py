@@ -1,11 +1,12 @@
 """The node's sparse attention, on the CPU reference."""
 
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
-from hosting import call, evaluate, prompt, sample
+from hosting import call, evaluate, model_of, prompt, sample
 from test_exact_parts import SCHEDULE
 
 ROWS, TOLERANCE = 4096, 0.2
@@ -22,6 +23,13 @@ def clip():
     for tensor in (q, k):
         tensor[..., :64] = topics + 0.3 * tensor[..., :64]
     return q, k, v
+
+
+@pytest.fixture
+def h3(comfy):
+    from comfy.ldm.minimax.model import MiniMaxH3Model
+
+    return model_of(MiniMaxH3Model)
 
 
 def head(clip, index):
@@ -53,7 +61,7 @@ def test_self_attention_is_sparse_within_its_tolerance_and_cross_attention_is_de
     dense = call(patch(), q, k, v, 1)
     assert own.density < 0.5 and (cross.density, cross.reason) == (1, None)
     assert 0 < (output - dense).norm() / dense.norm() < 1.5 * TOLERANCE
-    assert f"1 call at a mean density of {own.density:.0%} and error of {own.error:.1%}" in shown["7"]
+    assert f"a mean density of {own.density:.0%} and error of {own.error:.1%}" in shown["7"]
 
 
 def test_the_status_weighs_calls_by_their_heads(patch, render, clip, shown):
@@ -72,19 +80,74 @@ def test_the_status_weighs_calls_by_their_heads(patch, render, clip, shown):
     ],
     ids=["0.33", "current"],
 )
-def test_h3s_text_audio_and_reference_rows_are_exact(patch, render, clip, given):
+def test_h3s_text_audio_and_reference_rows_are_exact(patch, h3, render, clip, given):
     import keel_attention
 
     inputs = head(clip, 0)
-    (output,), _ = render(patch(sparse_tolerance=TOLERANCE), [inputs], **given)
+    (output,), _ = render(patch(model=h3, sparse_tolerance=TOLERANCE), [inputs], **given)
     sparse = keel_attention.Sparse(tolerance=TOLERANCE, exact_rows=[(0, 200)])
     assert torch.equal(output, keel_attention.attention(*(x[None] for x in inputs), backend="int8", sparse=sparse)[0])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("lengths", "text"), [((30, 170), (0, 30)), ((170, 30), (170, 200))])
+def test_a_joint_models_text_rows_are_exact_in_every_block(host, patch, qkv, shown, asked, lengths, text, compiled):
+    def forward(options):
+        joined = [torch.cat(tensor.split(lengths, dim=1), dim=1) for tensor in qkv]
+        host.attention_pytorch(*joined, 2, transformer_options=options)
+        torch.cat([joined[0], joined[0][:, :3]], 1)  # Not for attention.
+        host.attention_pytorch(*joined, 2, transformer_options=options)
+
+    patched = patch(sparse_tolerance=TOLERANCE)
+    sample(patched, lambda: evaluate(patched, torch.compile(forward, backend="eager") if compiled else forward))
+    assert [sparse.exact_rows for sparse in asked] == [(text,)] * 2
+
+
+def test_h3s_references_may_be_sparse_and_its_keyframes_never(patch, h3, render, qkv, asked):
+    kinds = ("text", "cond", "cond_audio", "ref_img", "ref_audio", "ref_img", "audio", "video")
+    layout = SimpleNamespace(seq_len=200, segments=[(25 * i, 25 * i + 25, kind) for i, kind in enumerate(kinds)])
+    render(patch(model=h3, sparse_tolerance=0.1, sparse_references=True), [qkv], minimax_payload={"layout": layout})
+    assert [start // 25 for start, _ in asked[0].exact_rows] == [0, 1, 2, 4, 6]
+
+
+def test_sparse_references_says_when_it_has_no_effect(patch, h3, shown):
+    for inputs, said in (
+        ({"model": h3}, True),
+        ({"sparse_tolerance": 0.1}, True),
+        ({"model": h3, "sparse_tolerance": 0.1}, False),
+    ):
+        sample(patch(sparse_references=True, **inputs))
+        assert ("sparse_references has no effect" in shown["7"]) == said
+
+
+@pytest.mark.parametrize(
+    ("attention", "is_ltx", "quantised"),
+    [("keel int8", True, True), ("keel int8", False, False), ("sage attention", True, False)],
+)
+def test_only_keel_on_ltx_ignores_the_flag_that_is_meant_for_sage(
+    host, patch, qkv, monkeypatch, attention, is_ltx, quantised
+):
+    monkeypatch.setitem(host.REGISTERED_ATTENTION_FUNCTIONS, "sage", lambda q, *_arguments, **_options: q)
+    model = model_of(
+        type("Network", (torch.nn.Module,), {"__module__": "comfy.ldm.lightricks.model" if is_ltx else "other"})
+    )
+    patched, exact = patch(attention, model=model), call(model, *qkv, 2)
+    assert torch.allclose(call(patched, *qkv, 2, low_precision_attention=False), exact, atol=1e-5) != quantised
+    assert torch.allclose(call(patched, *qkv, 2, attn_precision=torch.float32), exact, atol=1e-5)
+
+
+def test_self_attention_with_fewer_queries_than_keys_is_sparse(patch, render, clip):
+    q, k, v = head(clip, 0)
+    _, (audited,) = render(
+        patch(sparse_tolerance=TOLERANCE), [(q, k.repeat(1, 2, 1)[:, :4200], v.repeat(1, 2, 1)[:, :4200])]
+    )
+    assert audited.density < 0.5
+
+
 @pytest.mark.parametrize("payload", [{}, {"layout": SimpleNamespace(seq_len=9)}])
-def test_h3_stays_dense_without_a_layout_that_fits(patch, render, qkv, shown, payload):
-    _, (audited,) = render(patch(sparse_tolerance=TOLERANCE), [qkv], minimax_payload=payload)
-    assert audited.reason is None and "1 call stayed dense: H3's layout" in shown["7"]
+def test_h3_stays_dense_without_a_layout_that_fits(patch, h3, render, qkv, shown, payload):
+    _, (audited,) = render(patch(model=h3, sparse_tolerance=TOLERANCE), [qkv], minimax_payload=payload)
+    assert audited.reason is None and "stayed on dense INT8: the model's layout" in shown["7"]
 
 
 @pytest.mark.parametrize(
@@ -96,9 +159,40 @@ def test_first_steps_do_not_ask_for_sparsity(patch, render, qkv, inputs, dense_s
     assert [audited.reason is None for _, (audited,) in steps] == [True] * dense_steps + [False] * (8 - dense_steps)
 
 
+@pytest.mark.parametrize(("start", "dense"), [(0, True), (2, True), (3, False)])
+def test_a_sampler_that_starts_after_the_scene_is_set_has_no_dense_steps(patch, model, render, qkv, start, dense):
+    model.model.model_sampling = SimpleNamespace(percent_to_sigma={0.2: 0.97}.get)
+    step = {"sigmas": SCHEDULE[start : start + 1], "sample_sigmas": SCHEDULE[start:]}
+    _, (audited,) = render(patch(sparse_tolerance=TOLERANCE), [qkv], step)
+    assert (audited.reason is None) == dense  # A call this short gives a reason if it asks for sparsity.
+    assert render(patch(exact_first_steps=0.2), [qkv], step)[1] == []
+
+
+def test_a_trial_has_its_own_policy_and_tally(plugin, host, patch, clip, qkv, shown):
+    attention, patched = plugin.nodes.attention, patch("keel precise")
+    policy = attention.sampling.policy_of(patched)
+    sparse = replace(policy, choice=attention.choices.choose("keel int8"), sparse_tolerance=TOLERANCE)
+
+    def forward(options):
+        return host.attention_pytorch(
+            *map(host.AttentionTensorContainer, head(clip, 0)), 1, transformer_options=options
+        )
+
+    def sampler():
+        with attention.trial.trial(sparse, patched.model_options["transformer_options"], {}) as (options, tally):
+            evaluate(patched, forward, options)
+        evaluate(patched, lambda _options: call(patched, *qkv, 2))
+        return tally
+
+    with prompt():
+        density, error = sample(patched, sampler).sparsity()
+    assert density < 0.5 and 0 < error < 1.5 * TOLERANCE
+    assert shown["7"].startswith("Attention ran 100% on keel precise.") and "bypassed" not in shown["7"]
+
+
 def test_a_call_too_short_for_sparsity_says_so(patch, render, qkv, shown):
     _, (audited,) = render(patch(sparse_tolerance=TOLERANCE), [qkv])
-    assert f"Sparse attention: 1 call stayed dense: {audited.reason}." in shown["7"]
+    assert f"Calls with 100% of the work stayed on dense INT8: {audited.reason}." in shown["7"]
 
 
 def test_exact_blocks_outrank_sparsity(patch, render, qkv):
@@ -108,7 +202,7 @@ def test_exact_blocks_outrank_sparsity(patch, render, qkv):
 @pytest.mark.parametrize("attention", ["keel precise", "pytorch attention"])
 def test_a_backend_without_sparsity_says_so(patch, render, qkv, shown, attention):
     render(patch(attention, sparse_tolerance=TOLERANCE), [qkv])
-    assert "sparse_tolerance has no effect" in shown["7"] and "Sparse attention:" not in shown["7"]
+    assert "sparse_tolerance has no effect" in shown["7"] and "sparse INT8" not in shown["7"]
 
 
 @pytest.mark.parametrize("name", ["sparse_tolerance", "dense_first_steps"])

@@ -7,9 +7,9 @@ import pytest
 import torch
 import video_models
 from hosting import prompt
-from video_models import distance, evaluate, h3, normal, wan
+from video_models import distance, evaluate, h3, ltx, normal, wan
 
-FAMILIES = pytest.mark.parametrize("family", [h3, wan])
+FAMILIES = pytest.mark.parametrize("family", [h3, ltx, wan])
 FORMATS = pytest.mark.parametrize("weights", [None, *video_models.QUANTISING])
 stand_in_only = pytest.mark.skipif("COMFYUI_PATH" in os.environ, reason="the stand-in plays the current host")
 
@@ -23,18 +23,23 @@ def both(patch, shown):
             evaluate(patch(attention, model, low_memory=mode, **(node or {})), **inputs) for mode in ("off", "on")
         )
         assert "blocks are streamed" in shown["7"] and "left whole" not in shown["7"]
+        assert "own estimate" not in shown["7"] or "variant" in shown["7"]
         return distance(streamed, whole)
 
     return run
 
 
-def add_bypass_lora(layer, seed, kind=None):
-    from comfy.weight_adapter.bypass import BypassForwardHook
+def lora(outputs, inputs, seed, kind=None):
     from comfy.weight_adapter.lora import LoRAAdapter
 
-    up, down = normal(layer.out_features, 4, seed=seed) / 4, normal(4, layer.in_features, seed=seed) / 16
-    adapter = type(kind, (LoRAAdapter,), {}) if kind else LoRAAdapter
-    BypassForwardHook(layer, adapter(set(), (up, down, None, None, None, None))).inject()
+    up, down = normal(outputs, 4, seed=seed) / 4, normal(4, inputs, seed=seed) / 16
+    return (type(kind, (LoRAAdapter,), {}) if kind else LoRAAdapter)(set(), (up, down, None, None, None, None))
+
+
+def add_bypass_lora(layer, seed, kind=None):
+    from comfy.weight_adapter.bypass import BypassForwardHook
+
+    BypassForwardHook(layer, lora(layer.out_features, layer.in_features, seed, kind)).inject()
 
 
 @FAMILIES
@@ -74,6 +79,22 @@ def test_two_bypass_loras_are_cut_with_their_layer(both, patch, shown, family, w
     without = evaluate(patch("pytorch attention", model, low_memory="on"))
     for seed, layer in enumerate(2 * model.model.matrices()):
         add_bypass_lora(layer, seed)
+    assert both(model) < 1e-5
+    assert "cannot be cut" not in shown["7"]
+    assert distance(evaluate(patch("pytorch attention", model, low_memory="on")), without) > 0.01
+
+
+def test_bypass_loras_on_slices_of_a_layer_are_cut_with_it(both, patch, shown):
+    from comfy.weight_adapter.bypass import BypassForwardHook
+
+    if not hasattr(BypassForwardHook, "add"):
+        pytest.skip("this ComfyUI's bypass LoRAs cover whole layers")
+    model = h3(blocks=1)
+    without = evaluate(patch("pytorch attention", model, low_memory="on"))
+    hook = BypassForwardHook(model.model.blocks()[0].attn.qkv_proj, lora(512, 64, 1), 1.0, (0, 1024, 512))
+    hook.add(lora(512, 64, 2), 1.0, (0, 0, 512))
+    hook.add(lora(1536, 64, 3))
+    hook.inject()
     assert both(model) < 1e-5
     assert "cannot be cut" not in shown["7"]
     assert distance(evaluate(patch("pytorch attention", model, low_memory="on")), without) > 0.01
@@ -121,6 +142,7 @@ def test_bf16_is_no_further_from_float32_than_the_whole_block(patch, family, lor
     assert 0 < distance(run(torch.bfloat16, "on"), exact) < 1.1 * distance(run(torch.bfloat16, "off"), exact)
 
 
+@pytest.mark.oldest_torch
 def test_the_fused_norm_keeps_a_small_gain(patch):
     """The weights make up for it, so a gain that was rounded against 1 would show."""
 
@@ -137,6 +159,24 @@ def test_the_fused_norm_keeps_a_small_gain(patch):
     assert distance(run(torch.bfloat16, "on"), exact) < 1.1 * distance(run(torch.bfloat16, "off"), exact)
 
 
+def test_float16_holds_a_value_that_fits_float16(patch):
+    model = h3(torch.float16, frames=12, blocks=1)
+    attention = model.model.blocks()[0].attn
+    attention.qkv_proj.weight[-1] *= 256
+    attention.out_proj.weight[:, -1] /= 256
+    whole, streamed = (evaluate(patch("pytorch attention", model, low_memory=mode)) for mode in ("off", "on"))
+    assert distance(streamed, whole) < 0.01
+
+
+@pytest.mark.parametrize("variant", [{"pdd_steps": 3}, {"pdd_sigmas": [1, 0.5, 0], "pdd_steps": 2, "frames": 1}])
+def test_stacked_heads_and_the_image_model(both, variant):
+    from comfy.ldm.minimax import model
+
+    if not hasattr(model, "MiniMaxH3ImageModel"):
+        pytest.skip("this ComfyUI has neither")
+    assert both(h3(**variant), step={"sample_sigmas": torch.tensor([1, 0.7, 0])}) < 1e-5
+
+
 @stand_in_only
 @pytest.mark.parametrize("current", [False, True])
 def test_the_blocks_of_0_33_and_of_the_current_host_both_stream(both, current):
@@ -148,9 +188,30 @@ def test_each_row_keeps_its_own_timestep_under_a_denoise_mask(both):
     assert both(h3(frames=12), denoise_mask=normal(12 * 64) > 0) < 1e-5
 
 
+@pytest.mark.oldest_torch
 def test_wan_with_a_timestep_for_each_frame_and_a_batch(both):
     model = wan(batch=2)
     model.model.timestep = 500 + 100 * normal(2, 7)
+    assert both(model) < 1e-5
+
+
+@pytest.mark.parametrize(("frames", "batch", "newer"), [(2, 2, False), (12, 1, True)])
+def test_ltx_with_a_guide_agrees_in_audio_and_video(both, frames, batch, newer):
+    model = ltx(
+        frames=frames, batch=batch, blocks=1, guide=True, apply_gated_attention=newer, cross_attention_adaln=newer
+    )
+    assert both(model) < 1e-5
+    assert both(model, outputs=slice(1, 2)) < 1e-5
+
+
+@pytest.mark.parametrize("step", [{"run_vx": False}, {"run_ax": False}, {"stg_self_attn_blocks": (1,)}])
+def test_ltx_obeys_the_options_of_its_guiders(both, step):
+    assert both(ltx(frames=3, guide=True), step=step) < 1e-5
+
+
+def test_ltx_under_an_inpainting_mask(both, comfyui_path):
+    model, mask = ltx(), (normal(1, 1, 5, 8, 8) > 0).float()
+    model.model.timestep, model.model.inputs = (mask.view(1, -1, 1), torch.ones(1)), {"denoise_mask": mask}
     assert both(model) < 1e-5
 
 
@@ -164,10 +225,10 @@ def test_wan_with_an_image_and_with_vace(both, comfyui_path):
 def test_keels_kernels_give_the_same_by_groups_of_heads(both, shown, attention):
     with prompt():
         assert both(h3(frames=2, blocks=1), attention) < 1e-5
-    assert f"on {attention.removeprefix('keel ')}" in shown["7"]
+    assert f"100% on {attention.replace('keel int8', 'dense INT8')}" in shown["7"]
 
 
-@FAMILIES
+@pytest.mark.parametrize("family", [h3, wan])
 def test_exact_blocks_and_steps_reach_every_group(patch, shown, family):
     model, sigmas = family(frames=2), torch.tensor([1.0, 0.5, 0.0])
     exact = evaluate(patch("pytorch attention", model, low_memory="off"))
@@ -188,10 +249,10 @@ def test_streaming_needs_no_native_module(both, shown, monkeypatch):
     assert "It is not built." in shown["7"]
 
 
+@pytest.mark.oldest_torch
 def test_results_that_wait_in_system_memory_come_back(both, plugin, monkeypatch):
     streaming, parked = plugin.nodes.streaming, []
     park = streaming.parking.Parking.park
-    monkeypatch.setattr(streaming.h3, "_SPARE_BYTES", 0)
     monkeypatch.setattr(streaming.parking.Parking, "park", lambda *given: parked.append(given[1]) or park(*given))
     assert both(h3(heads=8)) < 1e-5
     assert len(set(parked)) > 1
@@ -212,10 +273,16 @@ def test_parking_keeps_in_step_with_a_busy_gpu(plugin):
     parking.close()
 
 
-@pytest.mark.parametrize(("family", "sizes"), [(h3, {"width": 768, "heads": 8}), (wan, {"heads": 5})])
-def test_the_peak_is_under_60_percent_of_the_whole_blocks(patch, host, family, sizes):
-    """With the widths in their real proportions. Attention itself is left out, for speed."""
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [(h3, {"width": 768, "heads": 8}), (wan, {"heads": 5}), (ltx, {"heads": 8}), (ltx, {"heads": 8, "guide": True})],
+)
+def test_the_peak_is_under_60_percent_of_the_whole_blocks(plugin, patch, monkeypatch, family, sizes):
+    """With the widths in their real proportions, and none of the room that a long clip makes small."""
     model, peaks = family(frames=27, blocks=1, **sizes), {}
+    monkeypatch.setattr(plugin.nodes.streaming.heads.Heads, "room", lambda part, results: int(part.share * results))
+    monkeypatch.setattr(plugin.nodes.streaming.pieces, "_TILE_ROWS", 16)
+    monkeypatch.setattr(plugin.nodes.streaming.trial, "why_not", lambda *_, **__: None)  # It runs on the CPU alone.
 
     def no_attention(_host_function, q, *_others, skip_reshape=False, **_options):
         return q.new_zeros(len(q), q.shape[2], q.shape[1] * q.shape[3]) if skip_reshape else torch.zeros_like(q)
@@ -226,51 +293,48 @@ def test_the_peak_is_under_60_percent_of_the_whole_blocks(patch, host, family, s
     assert peaks["on"].peak < 0.6 * peaks["off"].peak
 
 
+@pytest.mark.parametrize(("rows", "frame_rows"), [(5, 1), (5, 5), (30_226, 1), (63_240, 2040), (9000, 8160), (700, 64)])
+@pytest.mark.parametrize("room", [-1, 3000, 10**9])
+def test_chunks_cover_every_row_and_keep_to_frames(plugin, rows, frame_rows, room):
+    chunks = plugin.nodes.streaming.pieces.row_chunks(rows, 1, room, frame_rows)
+    assert len(chunks) > 1 and [row for chunk in chunks for row in range(rows)[chunk]] == list(range(rows))
+    for chunk in chunks:
+        assert chunk.stop - chunk.start <= max(room, 256)
+        within_one = chunk.start // frame_rows == (chunk.stop - 1) // frame_rows
+        assert within_one or (chunk.start % frame_rows == 0 and (chunk.stop % frame_rows == 0 or chunk.stop == rows))
+
+
 @pytest.mark.parametrize("rows", [300, 30_226, 109_216, 140_000, 332_736, 1_000_000])
 @pytest.mark.parametrize("keel_attention", [True, False])
-def test_groups_cover_every_head_within_28_kb_a_row(plugin, rows, keel_attention):
-    streaming, head_bytes = plugin.nodes.streaming, rows * 128 * 2
-    groups = streaming.pieces.head_groups(56, head_bytes, streaming.h3._room(56 * head_bytes), keel_attention)
+@pytest.mark.parametrize("copies", [4, 7])
+def test_groups_cover_every_head_within_28_kb_a_row(plugin, rows, keel_attention, copies):
+    pieces, head_bytes = plugin.nodes.streaming.pieces, rows * 128 * 2
+    room = plugin.nodes.streaming.h3.FAMILY.block.attention.room(56 * head_bytes)
+    groups = pieces.head_groups(pieces.HeadCosts(56, head_bytes, copies, 0, keel_attention), room)
     assert [head for group in groups for head in group.heads] == list(range(56))
     kept = 0
     for group in groups:
-        qkv_and_result = 4 * len(group.heads) * head_bytes
-        assert rows * (2 * 5376 + 5500) + kept + qkv_and_result + head_bytes <= 28_000 * rows + 500_000_000
+        working = copies * len(group.heads) * head_bytes
+        assert rows * (2 * 5376 + 5500) + kept + working + head_bytes <= 28_000 * rows + 500_000_000
         kept += 0 if group.parked else len(group.heads) * head_bytes
-    assert sum(len(group.heads) for group in groups if group.parked) <= (0 if rows < 31_000 else 36)
+    if copies == 4:
+        assert sum(len(group.heads) for group in groups if group.parked) <= (0 if rows < 31_000 else 36)
 
 
+@pytest.mark.oldest_torch
 def test_a_deferred_output_is_the_layers_own_whatever_is_done_with_it(plugin):
     layer, rows = torch.nn.Linear(4, 6).requires_grad_(False), normal(600, 4)
-    deferred, expected = plugin.nodes.streaming.deferred.Deferred.of(layer, rows, 6, rows.dtype), layer(rows)
+    streaming, expected = plugin.nodes.streaming, layer(rows)
+    call = streaming.calls.Call.of(layer, "forward", layer.forward, (rows,), {})
+    deferred = streaming.rows.DeferredRows("embedding", "").run(None, layer, call)
     for use in (
         lambda x: x.to(torch.bfloat16)[3:590],
         lambda x: x.to(torch.bfloat16).to(torch.float32)[:],
         lambda x: x[5],
+        lambda x: x[7:7],
+        lambda x: x[::3],
+        lambda x: x.view(2, -1, x.shape[-1]),
         lambda x: torch.cat([x, x + 1]),
     ):
         torch.testing.assert_close(use(deferred), use(expected))
     assert deferred.shape == expected.shape
-
-
-@pytest.mark.parametrize(
-    ("family", "layer"),
-    [(h3, "attn.qkv_proj"), (h3, "attn.out_proj"), (h3, "mlp.fc2"), (wan, "self_attn.v"), (wan, "ffn.2")],
-)
-def test_a_piece_that_runs_out_of_memory_is_tried_again_after_emptying_the_allocator(
-    comfy, patch, monkeypatch, family, layer
-):
-    model, emptied = family(blocks=1), []
-    streamed = patch("pytorch attention", model, low_memory="on")
-    expected, starved = evaluate(streamed), model.model.diffusion_model.blocks[0].get_submodule(layer)
-    forward = type(starved).forward
-
-    def full_until_emptied(module, *arguments, **options):
-        if module is starved and not emptied:
-            raise torch.OutOfMemoryError
-        return forward(module, *arguments, **options)
-
-    monkeypatch.setattr(type(starved), "forward", full_until_emptied)
-    monkeypatch.setattr(comfy.model_management, "soft_empty_cache", lambda: emptied.append(True))
-    assert distance(evaluate(streamed), expected) == 0
-    assert emptied == [True]

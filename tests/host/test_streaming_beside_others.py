@@ -1,12 +1,11 @@
-"""Other nodes' patches keep their effect, and a block that Keel does not know is left alone."""
+"""Other nodes' patches keep their effect."""
 
-import os
 import sys
-from types import FunctionType
 
 import pytest
 import torch
-from video_models import distance, evaluate, h3, normal, wan
+from hosting import prompt
+from video_models import distance, evaluate, h3, ltx, normal, wan
 
 ATTENTION = "pytorch attention"
 
@@ -48,8 +47,8 @@ def own_attention(model):
     def patch(arguments, extra):
         return extra["original_block"](arguments | {"attention": lambda h, **_options: by_position(h)})
 
-    if "COMFYUI_PATH" in os.environ:
-        pytest.skip("the stand-in plays the current host")
+    if "attention" not in type(model.model.blocks()[0]).forward.__code__.co_varnames:
+        pytest.skip("this ComfyUI's blocks take no attention")
     model.set_model_patch_replace(patch, "dit", "double_block", 0)
 
 
@@ -68,7 +67,9 @@ def option_patch(name):
         (h3, object_patch("blocks.0"), "block"),
         (h3, object_patch("blocks.0.attn"), "attention"),
         (h3, object_patch("blocks.0.attn.qkv_proj"), "attention"),
-        (h3, object_patch("blocks.0.norm1"), "attention"),
+        (h3, object_patch("blocks.0.norm1"), "block"),
+        (h3, forward_hook("blocks.0"), None),
+        (h3, forward_hook("blocks.0.attn"), "attention"),
         (h3, object_patch("blocks.0.mlp"), "feed-forward"),
         (h3, object_patch("final_layer.video_out"), "final layer"),
         (h3, object_patch("video_patch_proj"), "embedding"),
@@ -76,10 +77,14 @@ def option_patch(name):
         (h3, forward_hook("blocks.0.mlp.fc1"), "feed-forward"),
         (wan, block_patch, None),
         (wan, option_patch("attn1_patch"), "attention"),
-        (wan, option_patch("attn2_patch"), None),
+        (wan, option_patch("attn2_patch"), "block"),
         (wan, object_patch("blocks.0.self_attn"), "attention"),
         (wan, object_patch("blocks.0.cross_attn"), "cross-attention"),
         (wan, forward_hook("blocks.0.ffn.0"), "feed-forward"),
+        (ltx, object_patch("transformer_blocks.0.attn1"), "attention"),
+        (ltx, object_patch("transformer_blocks.0.ff"), "feed-forward"),
+        (ltx, object_patch("transformer_blocks.0.video_to_audio_attn"), "block"),
+        (ltx, forward_hook("proj_out"), "output"),
     ],
 )
 def test_a_patch_keeps_its_effect_in_either_order(patch, shown, family, add, whole):
@@ -95,82 +100,42 @@ def test_a_patch_keeps_its_effect_in_either_order(patch, shown, family, add, who
         assert f"The {whole} is left whole, as another node" in shown["7"] if whole else "left whole" not in shown["7"]
 
 
-def as_the_hosts(module, forward):
-    """Give the module a class of the host's own with this forward, as a later ComfyUI would."""
-    home = vars(sys.modules[type(module).__module__])
-    forward = FunctionType(forward.__code__, home, None, forward.__defaults__, forward.__closure__)
-    module.__class__ = type("Later", (type(module),), {"forward": forward, "__module__": home["__name__"]})
+@pytest.mark.parametrize("family", [h3, wan])
+def test_a_function_in_the_place_of_optimized_attention_gets_what_the_layer_gives(patch, host, monkeypatch, family):
+    model, calls = family(blocks=1), {"off": [], "on": []}
+    out = {}
+    for mode, seen in calls.items():
+
+        def swapped_in(q, *others, seen=seen, **options):
+            tensor = q.peek() if hasattr(q, "peek") else q
+            seen.append((type(q), tensor.ndim, tensor.shape[-2], sorted(options)))
+            return 2 * host.attention_pytorch(q, *others, **options)
+
+        monkeypatch.setattr(
+            sys.modules[type(model.model.diffusion_model).__module__], "optimized_attention", swapped_in
+        )
+        out[mode] = evaluate(patch(ATTENTION, model, low_memory=mode))
+    assert distance(out["on"], out["off"]) < 1e-5
+    assert calls["on"][:2] == 2 * calls["off"][:1]
 
 
-def scaled(earlier):
-    def forward(self, x, t_emb, mod_segments, rope_freqs, transformer_options=None):
-        return earlier(self, x, t_emb, mod_segments, rope_freqs, transformer_options) * 1.001
+def test_a_checkpoints_own_sparse_attention_is_called_by_groups_of_heads(patch, host, shown):
+    if not hasattr(host, "ComfyAttention"):
+        pytest.skip("this ComfyUI's checkpoints name no attention")
+    model, groups = h3(blocks=1), []
 
-    return forward
+    @host.wrap_attn
+    def banded(q, k, v, heads, mask=None, **options):
+        groups.append(heads)
+        rows = torch.arange(q.shape[2])
+        return host.attention_pytorch(q, k, v, heads, (rows[:, None] - rows).abs() < 32, **options)
 
-
-def with_a_new_argument(earlier):
-    def forward(self, x, t_emb, mod_segments, rope_freqs, transformer_options=None, window=None):
-        return earlier(self, x, t_emb, mod_segments, rope_freqs, transformer_options)
-
-    return forward
-
-
-def with_any_argument(earlier):
-    def forward(self, x, t_emb, mod_segments, rope_freqs, transformer_options=None, **more):
-        return earlier(self, x, t_emb, mod_segments, rope_freqs, transformer_options)
-
-    return forward
-
-
-def with_a_new_option(earlier):
-    def forward(self, x, t_emb, mod_segments, rope_freqs, transformer_options=None):
-        x = x * transformer_options.get("strength", 1)
-        return earlier(self, x, t_emb, mod_segments, rope_freqs, transformer_options)
-
-    return forward
-
-
-def different_when_long(earlier):
-    def forward(self, x, rope_freqs=None, transformer_options=None):
-        return earlier(self, x, rope_freqs, transformer_options) * (2 if len(x) > 300 else 1)
-
-    return forward
-
-
-def with_a_new_norm(earlier):
-    def forward(self, x, rope_freqs=None, transformer_options=None):
-        return earlier(self, x - x.mean(0), rope_freqs, transformer_options)
-
-    return forward
-
-
-def mixing_rows(earlier):
-    def forward(self, x):
-        return earlier(self, x) + x.roll(1, 0)
-
-    return forward
-
-
-@pytest.mark.parametrize(
-    ("path", "alter", "reason"),
-    [
-        ("blocks.1", scaled, "it computes something else"),
-        ("blocks.1", with_a_new_argument, "it takes other arguments"),
-        ("blocks.1", with_any_argument, "it takes other arguments"),
-        ("blocks.1", with_a_new_option, "its code depends on 'strength'"),
-        ("blocks.1.attn", different_when_long, "its code depends on 300"),
-        ("blocks.1.attn", with_a_new_norm, "it computes something else"),
-        ("blocks.1.mlp", mixing_rows, "it computes something else"),
-    ],
-)
-def test_an_altered_block_is_left_whole(patch, shown, path, alter, reason):
-    model = h3()
-    module = model.model.diffusion_model.get_submodule(path)
-    as_the_hosts(module, alter(type(module).forward))
-    whole, streamed = (evaluate(patch(ATTENTION, model, low_memory=mode), {"strength": 2}) for mode in ("off", "on"))
+    vars(model.model.blocks()[0].attn.comfy_attention).update(method="comfy_kitchen_sol", function=banded)
+    with prompt():
+        whole, streamed = (evaluate(patch("keel auto", model, low_memory=mode)) for mode in ("off", "on"))
     assert distance(streamed, whole) < 1e-5
-    assert f"The block is left whole, as it is not one that this version of Keel knows: {reason}" in shown["7"]
+    assert groups[0] == 4 == sum(groups[1:]) and len(groups) > 2
+    assert "left whole" not in shown["7"]
 
 
 def test_a_plugin_that_replaces_the_hosts_class_method_is_obeyed(patch, shown, monkeypatch):
@@ -182,7 +147,7 @@ def test_a_plugin_that_replaces_the_hosts_class_method_is_obeyed(patch, shown, m
     assert "The attention is left whole, as another node" in shown["7"]
 
 
-@pytest.mark.parametrize("family", [h3, wan])
+@pytest.mark.parametrize("family", [h3, ltx, wan])
 def test_nothing_stays_on_the_shared_model_even_after_cancel(patch, comfy, family):
     def cancel(*_arguments, **_options):
         raise comfy.model_management.InterruptProcessingException

@@ -55,6 +55,32 @@ def test_wan_with_guidance(models, patch, shown):
     assert "blocks are streamed" in shown["7"] and "left whole" not in shown["7"]
 
 
+def test_ltx_with_guides(models, patch, shown):
+    model = models.with_lora(models.random_ltx(models.TINY_LTX, 1, "fp8", compute_dtype=torch.float32), 4)
+    whole, streamed = (sampled(models, patch, model, mode, cfg=3.0, guides=2) for mode in ("off", "on"))
+    assert distance(streamed, whole) < 1e-5
+    assert "blocks are streamed" in shown["7"] and "left whole" not in shown["7"]
+
+
+def test_a_latent_whose_frames_will_not_fit_is_saved_for_load_latent(
+    comfy, models, patch, shown, monkeypatch, tmp_path
+):
+    import nodes
+
+    for folder in ("output", "input"):
+        monkeypatch.setattr(f"folder_paths.{folder}_directory", str(tmp_path))
+    monkeypatch.setattr(comfy.model_management, "get_total_memory", lambda *_, **__: 6_000_000_000)
+    model = models.random_h3(models.TINY_H3, 1, "bf16")
+    video = sampled(models, patch, model, "auto")
+    assert "saved as output/latents/keel_video_00001_.latent and output/latents/keel_audio_00001_.latent" in shown["7"]
+    assert nodes.LoadLatent().load("latents/keel_video_00001_.latent")[0]["samples"].equal(video)
+    assert nodes.LoadLatent().load("latents/keel_audio_00001_.latent")[0]["samples"].shape == (1, 32, 2, 37)
+
+    monkeypatch.setattr(comfy.utils, "save_torch_file", mock.Mock(side_effect=OSError(28, "No space left on device")))
+    assert sampled(models, patch, model, "auto").equal(video)
+    assert "The latent could not be saved: No space left on device" in shown["7"]
+
+
 def test_the_hosts_planner_asks_for_less(comfy, models, patch):
     model, loading = models.random_h3(models.TINY_H3, 1, "bf16"), comfy.model_management
     with mock.patch.object(loading, "load_models_gpu", wraps=loading.load_models_gpu) as load:

@@ -18,11 +18,15 @@ def kitchen(host, monkeypatch):
     return lambda function: monkeypatch.setitem(host.REGISTERED_ATTENTION_FUNCTIONS, "comfy_kitchen_int8", function)
 
 
-@pytest.mark.parametrize("keys", [1, 1001, 299_521])
-@pytest.mark.parametrize(("attention", "backend"), [("keel int8", "int8"), ("pytorch attention", "pytorch")])
+@pytest.mark.parametrize("keys", [1, 1001])
+@pytest.mark.parametrize(("attention", "backend"), [("keel int8", "dense INT8"), ("pytorch attention", "PyTorch")])
 def test_one_call_passes_and_names_its_backend(stress, attention, backend, keys):
     text = stress(attention, keys)
-    assert "Passed: 1 call" in text and f"1 on {backend}" in text
+    assert "Passed: 1 call" in text and f"100% on {backend}" in text
+
+
+def test_the_default_length_passes(stress):
+    assert "Passed: 1 call" in stress("keel int8", 299_521)
 
 
 def test_a_backend_that_loses_the_last_key_is_caught(stress, kitchen, host):

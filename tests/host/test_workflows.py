@@ -1,22 +1,17 @@
 """The shipped workflows and their thumbnails, as files and as a real ComfyUI serves them."""
 
-import json
 import urllib.request
 
 import pytest
 from comfy_server import ROOT
 from PIL import Image
+from saved_workflows import KEEL, RELEASED, RELEASED_WIDGETS, downloads, read
 
 TRIO = {"1_pytorch": "pytorch attention", "2_keel": "keel int8", "3_comfy_kitchen": "comfy kitchen attention"}
 WORKFLOWS = sorted(path.stem for path in ROOT.glob("workflows/*.json"))
-H3_WORKFLOWS = [name for name in WORKFLOWS if name.startswith("h3_")]
+H3_WORKFLOWS = [name for name in WORKFLOWS if "h3" in name]
 # Each with ComfyUI's own template for that model.
-OTHER_MODELS = {"wan_text_to_video": "video_wan2_2_14B_t2v", "z_image_text_to_image": "image_z_image_turbo"}
-KEEL = "KeelModelAttentionBackend"
-
-
-def read(name):
-    return json.loads((ROOT / "workflows" / f"{name}.json").read_text(encoding="utf-8"))
+OTHER_MODELS = {"wan_text_to_video": "video_wan2_2_14B_t2v", "ltx2_image_to_video": "video_ltx2_3_flf2v"}
 
 
 def nodes(workflow, node_type):
@@ -40,12 +35,6 @@ def model_chain(workflow, node):
         return []
     before = source(workflow, node, "model")
     return [*model_chain(workflow, before), before]
-
-
-def downloads(workflow):
-    graphs = [workflow, *workflow.get("definitions", {}).get("subgraphs", ())]
-    models = (model for graph in graphs for node in graph["nodes"] for model in node["properties"].get("models", ()))
-    return {(model["directory"], model["name"], model["url"]) for model in models}
 
 
 def test_no_other_folder_hides_the_workflows():
@@ -74,11 +63,35 @@ def test_the_reported_settings(name):
 
 @pytest.mark.parametrize(
     ("name", "tolerance"),
-    [("h3_everyday", 0), ("h3_fast", 0.1), ("h3_50_seconds_720p", 0.1), *((name, 0) for name in OTHER_MODELS)],
+    [("h3_everyday", 0), ("h3_fast", 0.05), ("h3_50_seconds_720p", 0.05), *((name, 0) for name in OTHER_MODELS)],
 )
 def test_workflows_for_real_use_have_safe_defaults(name, tolerance):
     settings = {tuple(node["widgets_values"]) for node in nodes(read(name), KEEL)}
     assert settings == {("keel auto", True, 0, "", tolerance, 0.2, "auto")}
+    assert not nodes(read(name), "KeelAttentionDiagnostics")
+
+
+def test_fasth3_has_the_settings_that_v2_was_trained_for():
+    workflow = read("fasth3")
+    assert values(workflow, KEEL) == ["keel auto", True, 0, "", 0, 0.2, "auto", False, 0.2]
+    assert values(workflow, "MiniMaxH3SigmaShift") == [10, 3] and values(workflow, "BasicScheduler")[1] == 8
+    assert "fasth3_8step_v2" in values(workflow, "UNETLoader")[0]
+
+
+@pytest.mark.parametrize("node_type", RELEASED_WIDGETS)
+def test_the_released_workflows_values_keep_their_places_and_stay_valid(plugin, node_type):
+    definition = plugin.NODE_CLASS_MAPPINGS[node_type].INPUT_TYPES()
+    inputs = definition["required"] | definition.get("optional", {})
+    widgets, released = [name for name in inputs if "default" in inputs[name][1]], RELEASED_WIDGETS[node_type].split()
+    assert widgets[: len(released)] == released
+    saved = [node for workflow in RELEASED.values() for node in nodes(workflow, node_type)]
+    assert saved
+    for node in saved:
+        assert set(definition["required"]) <= {"model", *released[: len(node["widgets_values"])]}
+        for name, value in zip(released, node["widgets_values"], strict=False):
+            kind, limits = inputs[name]
+            assert isinstance(kind, str) or value in kind
+            assert limits.get("min", value) <= value <= limits.get("max", value)
 
 
 @pytest.mark.parametrize("name", [*H3_WORKFLOWS, *OTHER_MODELS])
@@ -101,8 +114,22 @@ def test_the_video_vae_is_fp16(name):
 @pytest.mark.parametrize("name", [*H3_WORKFLOWS, *OTHER_MODELS])
 def test_keel_is_the_last_patch_before_every_sampler(name):
     workflow = read(name)
-    users = [node for node in workflow["nodes"] if node["type"] in ("BasicGuider", "KSampler", "KSamplerAdvanced")]
-    assert {source(workflow, node, "model")["type"] for node in users} == {KEEL}
+    users = [node for node in workflow["nodes"] if node["type"] in ("BasicGuider", "CFGGuider", "KSamplerAdvanced")]
+    chains = ([each["type"] for each in model_chain(workflow, node)] for node in users)
+    assert {next(kind for kind in reversed(chain) if kind != "KeelAttentionCompare") for chain in chains} == {KEEL}
+
+
+def test_the_comparisons_two_halves_differ_only_in_the_tolerance():
+    workflow = read("h3_compare")
+    (stitch,) = nodes(workflow, "ImageStitch")
+    dense, sparse = (source(workflow, source(workflow, stitch, half), "samples") for half in ("image1", "image2"))
+    for name in ("noise", "sampler", "sigmas", "latent_image"):
+        assert source(workflow, dense, name) is source(workflow, sparse, name)
+    left, right = (model_chain(workflow, source(workflow, each, "guider")) for each in (dense, sparse))
+    assert left[:2] == right[:2] and left[3]["type"] == "KeelAttentionCompare"
+    assert [
+        pair for pair in zip(left[2]["widgets_values"], right[2]["widgets_values"], strict=True) if len({*pair}) > 1
+    ] == [(0, 0.05)]
 
 
 def test_wans_two_models_each_have_their_own_lora_and_steps():

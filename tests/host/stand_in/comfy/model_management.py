@@ -36,6 +36,14 @@ def get_total_memory(_device):
     return 64 << 30
 
 
+def get_free_memory(_device):
+    return 64 << 30
+
+
+def loaded_models():
+    return []
+
+
 def extra_reserved_memory():
     return 400 << 20
 

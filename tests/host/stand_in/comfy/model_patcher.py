@@ -1,5 +1,7 @@
 from collections import defaultdict
 
+from . import model_management
+
 
 def _copy_containers(value):
     if isinstance(value, dict):
@@ -59,6 +61,9 @@ class ModelPatcher:
 
     def add_object_patch(self, name, patch):
         self.object_patches[name] = patch
+
+    def get_free_memory(self, device):
+        return model_management.get_free_memory(device)
 
     def is_dynamic(self):
         return False

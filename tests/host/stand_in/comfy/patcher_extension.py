@@ -19,6 +19,12 @@ def get_all_wrappers(kind, options):
     return [wrapper for group in options.get("wrappers", {}).get(kind, {}).values() for wrapper in group]
 
 
+def copy_nested_dicts(value):
+    if isinstance(value, dict):
+        return {key: copy_nested_dicts(item) for key, item in value.items()}
+    return list(value) if isinstance(value, list) else value
+
+
 class WrapperExecutor:
     def __init__(self, innermost, owner, wrappers):
         self._innermost, self.class_obj, self._wrappers = innermost, owner, wrappers

@@ -46,11 +46,15 @@ def _turn(pairs, matrices):
 
 class ck:
     @staticmethod
+    def list_backends():
+        return {"eager": {"available": True, "disabled": False}}
+
+    @staticmethod
     def adaln(x, scale, shift, eps):
         return (functional.layer_norm(x.float(), x.shape[-1:], eps=eps) * (scale.float() + 1) + shift).to(x.dtype)
 
     @staticmethod
-    def rms_adaln(x, scale, shift, eps):
+    def rms_adaln(x, scale, shift, eps=1e-6):
         return (functional.rms_norm(x.float(), x.shape[-1:], eps=eps) * (scale.float() + 1) + shift).to(x.dtype)
 
     @staticmethod

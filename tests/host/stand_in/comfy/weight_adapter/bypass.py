@@ -1,10 +1,22 @@
+import torch
+
+
 class BypassForwardHook:
-    def __init__(self, layer, adapter):
-        self._layer, self.adapter = layer, adapter
+    """Each entry is an adapter, its strength, and the axis, start and size of its outputs, if they are not all."""
+
+    def __init__(self, layer, adapter, multiplier=1.0, offset=None):
+        self._layer, self.adapter, self.entries = layer, adapter, []
+        self.add(adapter, multiplier, offset)
+
+    def add(self, adapter, multiplier=1.0, offset=None):
+        self.entries.append((adapter, multiplier, offset))
 
     def inject(self):
         self.original_forward, self._layer.forward = self._layer.forward, self._sum
 
     def _sum(self, x):
-        base = self.original_forward(x)
-        return base + self.adapter.h(x, base)
+        out = self.original_forward(x)
+        for adapter, _, offset in self.entries:
+            _, start, size = offset or (0, 0, out.shape[-1])
+            out = out + torch.nn.functional.pad(adapter.h(x, out), (start, out.shape[-1] - start - size))
+        return out

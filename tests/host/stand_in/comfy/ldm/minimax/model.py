@@ -1,11 +1,14 @@
 """A model with H3's layers, hooks and lifetimes of tensors. `current=False` gives it the signatures of 0.33.
 
-The current host lets a block patch bring its own attention, gives each row its own timestep under a denoise mask, and
-tells the final layer about the step.
+The current host lets a block patch bring its own attention, gives each row its own timestep under a denoise mask, tells
+the final layer about the step, publishes its layout, and has stacked heads, FastH3's gate and a model without audio.
 """
 
+from types import SimpleNamespace
+
 import torch
-from comfy.ldm.modules.attention import optimized_attention
+from comfy.ldm.modules.attention import AttentionTensorContainer, ComfyAttention, optimized_attention
+from comfy.ops import CastBiasWeightContext
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from comfy.quant_ops import ck
 from torch import nn
@@ -14,7 +17,7 @@ from torch import nn
 class Attention(nn.Module):
     def __init__(self, ops, width, heads):
         super().__init__()
-        self.heads, self.head_dim = heads, 128
+        self.heads, self.head_dim, self.comfy_attention = heads, 128, ComfyAttention()
         self.qkv_proj, self.out_proj = ops.Linear(width, heads * 384, False), ops.Linear(heads * 128, width, False)
         self.q_norm, self.k_norm = ops.RMSNorm(128, 1e-5), ops.RMSNorm(128, 1e-5)
 
@@ -22,9 +25,10 @@ class Attention(nn.Module):
         fused = self.qkv_proj(x).view(1, len(x), 3, self.heads, self.head_dim)
         gains = self.q_norm.weight, self.k_norm.weight
         ck.rms_rope_split_half_(*fused.unbind(2)[:2], rope_freqs, *gains, self.q_norm.eps, rope_freqs.shape[3] * 2)
-        by_head = fused.permute(2, 0, 3, 1, 4)
-        mixed = optimized_attention(*by_head, self.heads, skip_reshape=True, transformer_options=transformer_options)
-        return self.out_proj(mixed[0])
+        by_head = [AttentionTensorContainer(tensor) for tensor in fused.permute(2, 0, 3, 1, 4)]
+        del fused
+        options = {"preferred_attention": self.comfy_attention, "transformer_options": transformer_options}
+        return self.out_proj(optimized_attention(*by_head, self.heads, skip_reshape=True, **options)[0])
 
 
 class MLP(nn.Module):
@@ -34,7 +38,7 @@ class MLP(nn.Module):
 
     def forward(self, x):
         halves = self.fc1(x).unflatten(1, (2, -1))
-        return self.fc2(nn.functional.silu(halves[:, 0]) * halves[:, 1])
+        return self.fc2(nn.functional.silu(halves[:, 0]).mul_(halves[:, 1]))
 
 
 class Tables(nn.Module):
@@ -44,10 +48,6 @@ class Tables(nn.Module):
 
     def forward(self, t_emb):
         return self.linear(t_emb).view(self.shape).unbind(1)
-
-
-def _row_by_row(segments):
-    return torch.cat([torch.as_tensor(row).expand(stop - start) for start, stop, row in segments])
 
 
 class DiTBlock(nn.Module):
@@ -61,12 +61,17 @@ class DiTBlock(nn.Module):
         def attend(h):
             return (attention or self.attn)(h, rope_freqs=rope_freqs, transformer_options=transformer_options)
 
-        tables, rows = self.adaln_proj(t_emb), _row_by_row(mod_segments)
+        tables = self.adaln_proj(t_emb)
         for norm, layers, (shift, scale, gate) in (
             (self.norm1, attend, tables[:3]),
             (self.norm2, self.mlp, tables[3:]),
         ):
-            x.addcmul_(layers(norm(x) * (scale[rows] + 1) + shift[rows]), gate[rows])
+            h = norm(x)
+            for start, stop, row in mod_segments:
+                h[start:stop].mul_(scale[row].to(h.dtype) + 1).add_(shift[row].to(h.dtype))
+            h = layers(h)
+            for start, stop, row in mod_segments:
+                x[start:stop].addcmul_(h[start:stop], gate[row])
         return x
 
 
@@ -76,51 +81,73 @@ class EarlierBlock(DiTBlock):
 
 
 class FinalLayer(nn.Module):
-    def __init__(self, ops, width, times):
+    def __init__(self, ops, width, times, stacked, has_audio):
         super().__init__()
         self.norm, self.adaln_proj = ops.RMSNorm(width, 1e-5), Tables(ops, times, width, 2, 1)
-        self.video_out, self.audio_out = ops.Linear(width, 96), ops.Linear(width, 32)
+        self.stacked, self.video_out = stacked, ops.Linear(width, 96 * stacked)
+        self.audio_out = ops.Linear(width, 32 * stacked) if has_audio else None
 
-    def forward(self, x, t_emb, video_seg, audio_seg, sigma, sample_sigmas, shifts):
+    def _project(self, head, rows, grid):
+        if self.stacked == 1:
+            return head(rows)
+        with CastBiasWeightContext(head, rows.dtype) as (weight, _):
+            return rows @ weight.unflatten(0, (self.stacked, -1))[int(grid[0])].T
+
+    def forward(self, x, t_emb, video_seg, audio_seg, sigma, sample_sigmas, grids):
         shift, scale = self.adaln_proj(t_emb)
-        return tuple(
-            head((self.norm(x[start:stop]) * (scale[row] + 1) + shift[row]).float()) * (sigma + shifts[1])
-            for head, (start, stop, row) in ((self.video_out, video_seg), (self.audio_out, audio_seg))
-        )
+        outputs = []
+        for head, segment, grid in zip((self.video_out, self.audio_out), (video_seg, audio_seg), grids, strict=False):
+            start, stop, row = segment
+            rows = (self.norm(x[start:stop]) * (scale[row].float() + 1) + shift[row]).float()
+            outputs.append(self._project(head, rows, grid) * (sigma + 1))
+        return outputs
 
 
 class EarlierFinalLayer(FinalLayer):
     def forward(self, x, t_emb, video_seg, audio_seg):
-        return super().forward(x, t_emb, video_seg, audio_seg, 0, None, (1, 1))
+        return tuple(super().forward(x, t_emb, video_seg, audio_seg, 0, None, ([1], [1])))
 
 
 class MiniMaxH3Model(nn.Module):
     def __init__(self, hidden_size, num_layers, num_attention_heads, ffn_hidden_size, operations, **more):
         super().__init__()
-        self.current, times = more.get("current", True), more["time_embed_dim"]
+        self.current, times, has_audio = more.get("current", True), more["time_embed_dim"], "pdd_sigmas" not in more
         block, final = (DiTBlock, FinalLayer) if self.current else (EarlierBlock, EarlierFinalLayer)
         sizes = (hidden_size, num_attention_heads, ffn_hidden_size, times)
-        self.video_patch_proj, self.audio_patch_proj = (operations.Linear(size, hidden_size) for size in (96, 32))
+        self.video_patch_proj = operations.Linear(96, hidden_size)
+        if has_audio:
+            self.audio_patch_proj = operations.Linear(32, hidden_size)
         self.blocks = nn.ModuleList(block(operations, *sizes) for _ in range(num_layers))
-        self.final_layer = final(operations, hidden_size, times)
+        for each in self.blocks if more.get("gate_compress") else ():
+            each.attn.to_gate_compress = operations.Linear(hidden_size, 128 * num_attention_heads, False)
+        self.final_layer = final(operations, hidden_size, times, more.get("pdd_steps", 1), has_audio)
         self.times = nn.Parameter(torch.empty(3, times))
 
     def forward(self, *arguments, transformer_options, **more):
         wrappers = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, transformer_options)
         return WrapperExecutor(self._forward, self, wrappers).execute(*arguments, transformer_options, **more)
 
+    def _embed_and_pack(self, context, video, audio=None):
+        embedded = self.video_patch_proj(video.float().reshape(-1, 96)).to(context.dtype)
+        sound = [] if audio is None else [self.audio_patch_proj(audio.float().reshape(-1, 32)).to(context.dtype)]
+        h = torch.cat([context[0], *sound, embedded[0:]])
+        return h, len(h) - len(embedded), None if self.current else embedded
+
     def _forward(self, x, timestep, context, options, denoise_mask=None):
-        embedded = self.video_patch_proj(x[0].float().reshape(-1, 96)).to(context.dtype)  # Kept to the end.
-        audio = self.audio_patch_proj(x[1].float().reshape(-1, 32)).to(context.dtype)
-        h = torch.cat([context[0], audio, embedded[0:]])
-        text, sound, end = context.shape[1], context.shape[1] + len(audio), len(h)
+        h, sound, _kept_to_the_end = self._embed_and_pack(context, *x if isinstance(x, list) else [x])
+        text, end = context.shape[1], len(h)
+        if self.current:
+            rows = [(0, text, "text"), (text, sound, "audio"), (sound, end, "video")]
+            signature = (text, *(x[0] if isinstance(x, list) else x).shape[2:], (sound - text) // 2)
+            options["minimax_h3_layout"] = SimpleNamespace(seq_len=end, segments=rows, signature=signature)
         time = 0 if denoise_mask is None else 2 * denoise_mask.flatten().long()
         angles = torch.outer(torch.arange(end), torch.linspace(0.01, 1, 48)).view(1, end, 1, 48, 1)
         rope = (
             torch.cat([angles.cos(), -angles.sin(), angles.sin(), angles.cos()], -1).unflatten(-1, (2, 2)).to(h.dtype)
         )
         del angles
-        given = {"t_emb": self.times, "mod_segments": [(0, text, 1), (text, sound, 5), (sound, end, 3 * time)]}
+        segments = [segment for segment in ((0, text, 1), (text, sound, 5)) if segment[0] < segment[1]]
+        given = {"t_emb": self.times, "mod_segments": [*segments, (sound, end, 3 * time)]}
         given |= {"rope_freqs": rope, "transformer_options": options}
         for number, block in enumerate(self.blocks):
 
@@ -132,5 +159,10 @@ class MiniMaxH3Model(nn.Module):
             patch = options.get("patches_replace", {}).get("dit", {}).get(("double_block", number))
             arguments = {"img": h, **given}
             h = (patch(arguments, {"original_block": original}) if patch else original(arguments))["img"]
-        step = (timestep[0] / 1000, None, (12.0, 3.0)) if self.current else ()
-        return list(self.final_layer(h, self.times, (sound, end, time), (text, sound, 1), *step))
+        step = (timestep[0] / 1000, None, [[1.0, 0.0]] * len(segments)) if self.current else ()
+        audio = (text, sound, 1) if sound > text else None
+        return list(self.final_layer(h, self.times, (sound, end, time), audio, *step))
+
+
+class MiniMaxH3ImageModel(MiniMaxH3Model):
+    """It is given `pdd_sigmas`, and one latent."""

@@ -19,14 +19,22 @@ class AttentionTensorContainer:
         return self._held.pop()
 
 
+class ComfyAttention(torch.nn.Module):
+    """The attention that a checkpoint names for one layer."""
+
+    method = function = None
+
+
 def wrap_attn(backend):
-    def dispatch(q, k, v, *rest, **options):
+    def dispatch(q, k, v, *rest, preferred_attention=None, **options):
         target, leading = dispatch, ()
         if "_inside_attn_wrapper" not in options:
             options["_inside_attn_wrapper"] = True
             override = options.get("transformer_options", {}).get("optimized_attention_override")
             if override:
                 target, leading = override, (backend,)
+            elif preferred_attention and preferred_attention.function:
+                return preferred_attention.function(q, k, v, *rest, **options)
         if isinstance(q, AttentionTensorContainer):
             if getattr(target, "container_function", None):
                 return target.container_function(q, k, v, *rest, **options)

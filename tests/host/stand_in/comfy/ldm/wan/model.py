@@ -1,7 +1,7 @@
 """A model with Wan's layers and hooks."""
 
 import torch
-from comfy.ldm.modules.attention import optimized_attention
+from comfy.ldm.modules.attention import AttentionTensorContainer, ComfyAttention, optimized_attention
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from comfy.quant_ops import ck
 from torch import nn
@@ -16,16 +16,21 @@ class SelfAttention(nn.Module):
     def __init__(self, ops, dim):
         super().__init__()
         self.num_heads, self.head_dim = dim // 128, 128
+        self.comfy_attention = ComfyAttention()
         self.q, self.k, self.v, self.o = (ops.Linear(dim, dim) for _ in range(4))
         self.norm_q, self.norm_k = ops.RMSNorm(dim, 1e-6), ops.RMSNorm(dim, 1e-6)
 
     def forward(self, x, freqs, transformer_options):
         pairs = ((self.norm_q, self.q), (self.norm_k, self.k))
         q, k = (ck.apply_rope1(norm(layer(x)).unflatten(2, (self.num_heads, -1)), freqs) for norm, layer in pairs)
-        qkv = q.flatten(2), k.flatten(2), self.v(x)
-        mixed = optimized_attention(*qkv, self.num_heads, transformer_options=transformer_options)
-        for patch in transformer_options.get("patches", {}).get("attn1_patch", ()):
-            mixed = patch({"x": mixed, "q": q, "k": k})
+        patches = transformer_options.get("patches", {}).get("attn1_patch", ())
+        seen = {"q": q, "k": k} if patches else {}
+        qkv = [AttentionTensorContainer(tensor) for tensor in (q.flatten(2), k.flatten(2), self.v(x))]
+        del q, k
+        options = {"preferred_attention": self.comfy_attention, "transformer_options": transformer_options}
+        mixed = optimized_attention(*qkv, self.num_heads, **options)
+        for patch in patches:
+            mixed = patch({"x": mixed, **seen})
         return self.o(mixed)
 
 
@@ -68,6 +73,7 @@ class Head(nn.Module):
 class WanModel(nn.Module):
     def __init__(self, dim, ffn_dim, num_layers, operations, **more):
         super().__init__()
+        self.in_dim, self.text_dim = 16, more["text_dim"]
         self.embedding, self.text = operations.Linear(64, dim), operations.Linear(more["text_dim"], dim)
         self.blocks = nn.ModuleList(WanAttentionBlock(operations, dim, ffn_dim) for _ in range(num_layers))
         self.head = Head(operations, dim)

@@ -1,0 +1,1 @@
+"""Compares attention settings within a render. docs/compare.md describes it."""

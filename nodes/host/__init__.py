@@ -1,0 +1,1 @@
+"""Follows ComfyUI itself: its prompts, its own sparse attention, and what other plugins do to a model."""

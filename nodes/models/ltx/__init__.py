@@ -1,0 +1,1 @@
+"""Lightricks' LTX-Video and LTX-2."""
