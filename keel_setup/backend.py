@@ -5,8 +5,8 @@ from typing import Any
 from scikit_build_core import build as packer
 from scikit_build_core.build import build_sdist
 
+from .module import provide_module
 from .project import MODULE, ROOT
-from .steps import provide_module
 
 __all__ = ["build_editable", "build_sdist", "build_wheel"]
 

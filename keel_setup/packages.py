@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from .project import BUILD, SetupError, run
 
@@ -22,8 +23,23 @@ def pip() -> list[object]:
     raise SetupError(f"{sys.executable} has neither pip nor ensurepip, and uv is not on PATH. Install one of them.")
 
 
-def pip_install(*arguments: object) -> None:
-    run(*pip(), "install", "--disable-pip-version-check", *arguments)
+def run_download(*command: object, **options: Any) -> None:
+    """pip and the conda client give up on a download that breaks off, but keep those that they finished."""
+    try:
+        run(*command, **options)
+    except SetupError:
+        print("Trying once more.")
+        run(*command, **options)
+
+
+def pip_install(*arguments: object, target: Path | None = None) -> None:
+    """Overrides the settings of pip under which it would refuse the place."""
+    place: list[object] = ["--no-user"] if sys.prefix != sys.base_prefix else []
+    environment = dict(os.environ)
+    if target:
+        place = ["--no-user", "--prefix=", "--target", target]
+        environment["PIP_REQUIRE_VIRTUALENV"] = "no"
+    run_download(*pip(), "install", "--disable-pip-version-check", *place, *arguments, env=environment)
 
 
 def provide(name: str, contents: tuple[str, ...], install: Callable[[Path], None]) -> Path:
@@ -41,7 +57,7 @@ def from_pypi(name: str, *requirements: str, notice: str = "") -> Path:
     def install(folder: Path) -> None:
         if notice:
             print(notice)
-        pip_install("--quiet", "--no-warn-conflicts", "--target", folder, *requirements)
+        pip_install("--quiet", "--no-warn-conflicts", *requirements, target=folder)
 
     return provide(name, requirements, install)
 
@@ -50,6 +66,6 @@ def from_conda_forge(name: str, platform: str, *specs: str) -> Path:
     def install(folder: Path) -> None:
         notice = f"Downloading a conda client from PyPI: {22 if os.name == 'nt' else 27} MB"
         client = from_pypi("rattler", "py-rattler==0.30.*", notice=notice)
-        run(sys.executable, Path(__file__).with_name("conda_install.py"), client, folder, platform, *specs)
+        run_download(sys.executable, Path(__file__).with_name("conda_install.py"), client, folder, platform, *specs)
 
     return provide(name, specs, install)

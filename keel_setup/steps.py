@@ -6,20 +6,17 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from keel_attention import command_line, python_command
+
 from .build import build
-from .download import download
+from .module import in_package, provide_module
 from .packages import from_pypi, pip_install
-from .project import MODULE, ROOT, SetupError, Unavailable, run, setting
+from .project import ROOT, SetupError, Unavailable, run
+from .toolchain import nvrtc
 
 VENV = ROOT / ".venv"
 VENV_PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 DISASSEMBLER = ("nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
-
-
-def in_package(module: str, function: str) -> list[str]:
-    """The command that calls a function of keel_attention in a new process, which a damaged binary cannot hurt."""
-    code = f"import sys; sys.path.insert(0, sys.argv[1]); from keel_attention.{module} import {function}; {function}()"
-    return [sys.executable, "-c", code, str(ROOT)]
 
 
 def in_venv() -> bool:
@@ -38,34 +35,26 @@ def add_missing(**package_of_module: str) -> None:
         pip_install(*missing)
 
 
-def provide_module() -> None:
-    if subprocess.call(in_package("native", "load"), stderr=subprocess.DEVNULL) == 0:
-        print(f"{MODULE.name} is up to date.")
-        return
-    try:
-        download()
-        return
-    except (SetupError, Unavailable) as error:
-        no_download = error
-    print(f"{no_download}\nBuilding the module instead.")
-    try:
-        build(with_tests=False)
-    except Unavailable as no_build:
-        # A download that broke off is a failure. One that does not exist is not.
-        raise type(no_download)(
-            f"{no_build}\nKeel has no native module, so its nodes use PyTorch attention. To get the INT8 "
-            f"kernels, unzip keel-{setting('version')}.zip into custom_nodes in place of this folder, or mend "
-            f'what is named above and run "{sys.executable}" "{ROOT / "install.py"}"'
-        ) from no_build
+def next_steps() -> str:
+    lines = [f"\nKeel is installed for {sys.executable}. Next:"]
+    if in_venv() or ROOT.parent.name != "custom_nodes":
+        lines += ["- For the nodes, put this folder in custom_nodes and run install.py with ComfyUI's Python."]
+        lines += [f"- For the API outside this folder, run: {python_command('-m', 'pip', 'install', str(ROOT))}"]
+    else:
+        lines += ["- Restart ComfyUI, and put Model Attention Backend (Keel) between your model and the sampler."]
+        lines += ["  Or open one of Keel's workflows under Templates > Extensions."]
+    return "\n".join([*lines, f"- To test the kernels on your card, run: {command_line('selftest')}"])
 
 
 def run_tests(arguments: list[str]) -> int:
-    add_missing(pytest="pytest", hypothesis="hypothesis", numpy="numpy", PIL="pillow")
+    add_missing(pytest="pytest", xdist="pytest-xdist", hypothesis="hypothesis", numpy="numpy", PIL="pillow")
     if in_venv():  # These could change the packages of a ComfyUI, so elsewhere their tests skip.
         add_missing(diffusers="diffusers", transformers="transformers", accelerate="accelerate")
     from_pypi("disassembler", *DISASSEMBLER)
+    nvrtc()  # Now, or the tests' processes would download it into one folder at once.
+    pytest = [sys.executable, "-m", "pytest", "--numprocesses=auto", "--dist=worksteal"]
     # Not from the root, whose nodes/ would hide ComfyUI's nodes.py.
-    return subprocess.call([sys.executable, "-m", "pytest", *arguments], cwd=ROOT / "tests")
+    return subprocess.call([*pytest, *arguments], cwd=ROOT / "tests")
 
 
 def install(test_arguments: list[str] | None) -> int:
@@ -80,7 +69,11 @@ def install(test_arguments: list[str] | None) -> int:
         else:
             build(with_tests=True)
         run(*in_package("bench", "first_run"))
-        return 0 if test_arguments is None else run_tests(test_arguments)
+        if test_arguments is not None:
+            return run_tests(test_arguments)
+        print(next_steps())
+        return 0
     except (OSError, SetupError, Unavailable) as error:
-        print(error)
+        again = python_command(str(ROOT / "install.py"), *sys.argv[1:])
+        print(f"{error}\nWhen what is named above is mended, run: {again}")
         return int(not isinstance(error, Unavailable) or test_arguments is not None)

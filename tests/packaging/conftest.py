@@ -28,10 +28,36 @@ def plugin(tmp_path):
 
 
 @pytest.fixture
-def server(tmp_path):
+def mishaps():
+    """What the server does with its next requests: an HTTP status, "cut", "reset", "portal", or None to serve it."""
+    return []
+
+
+class Handler(SimpleHTTPRequestHandler):
+    def log_request(self, *_):
+        """A clone makes hundreds, which would bury CI's log."""
+
+    def do_GET(self):
+        mishap = self.server.mishaps.pop(0) if self.server.mishaps else None
+        if mishap is None:
+            super().do_GET()
+        elif mishap == "cut":
+            with self.send_head() as file:
+                self.wfile.write(file.read(70))
+        elif mishap != "reset":
+            self.send_response(200 if mishap == "portal" else mishap)
+            if mishap == 429:
+                self.send_header("Retry-After", "3600")
+            self.end_headers()
+            self.wfile.write(b"<html>Please log in</html>")
+
+
+@pytest.fixture
+def server(tmp_path, mishaps):
     """The address at which the folder tmp_path/served is served."""
-    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    handler = functools.partial(Handler, directory=tmp_path / "served")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as http:
+        http.mishaps = mishaps
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{http.server_port}"
         http.shutdown()

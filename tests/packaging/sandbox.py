@@ -9,35 +9,22 @@ import sys
 import sysconfig
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).resolve().parents[2]
 DIST = ROOT / "dist"
 MODULE_NAME = f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
 TEST_PACKAGES = ("pytest", "hypothesis", "numpy", "pillow")
 NO_TOOLCHAIN = {"PATH": "", "CUDA_HOME": "", "CUDA_PATH": ""}
 AWKWARD_NAME = "Jörg's 模型 folder"
-
-needs_release = pytest.mark.skipif(
-    not os.environ.get("KEEL_TEST_RELEASE"), reason="run `python -m release`, then set KEEL_TEST_RELEASE=1"
-)
-# Slow, and the same on every system and torch: long runs of the reference, and one path repeated for many inputs.
-NOT_REPEATED = (
-    "test_accuracy",
-    "test_trained_traits",
-    "test_properties",
-    "test_emulated_kernels",
-    "best_key",
-    "299_594",
-    "than_a_grid_dimension",
-    "no_cut_of_the_last_row",
-    "values_of_the_wrong_type",
-)
+# uv writes no bytecode, so without Python's own, every process would compile torch again.
+NOT_INHERITED = ("PYTHONDONTWRITEBYTECODE", "PYTHONPATH", "KEEL_TEST_RELEASE")
+OLDEST_TORCH = "2.9.0"
+RELEASE_BUILD = ROOT / "build/release"
+FULL_MATRIX = os.environ.get("KEEL_TEST_RELEASE") == "full"
 
 
 def run(*command, status=0, cwd=None, **environment):
     """Gives all that the command printed."""
-    inherited = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "KEEL_TEST_RELEASE")}
+    inherited = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     done = subprocess.run(
         [str(word) for word in command],
         cwd=cwd,
@@ -68,9 +55,13 @@ def uv(*arguments, **environment):
     return run(sys.executable, "-m", "uv", *arguments, **environment)
 
 
-def new_python(folder, *packages):
+def released_pythons(suffix):
+    return sorted(re.search(r"3(\d+)", path.name).expand(r"3.\1") for path in DIST.glob(f"*{suffix}"))
+
+
+def new_python(folder, *packages, base=sys.executable):
     """A Python that has these packages and no others, not even pip."""
-    uv("venv", "--python", sys.executable, folder)
+    uv("venv", "--python", base, folder)
     uv("pip", "install", "--python", folder / "bin/python", *packages)
     return folder / "bin/python"
 
@@ -90,12 +81,20 @@ def assert_falls_back(report, *words):
     assert all(word in report["int8"].get("refused", "") for word in words), report
 
 
+def marked(*markers):
+    """Selects the tests that have all these markers. Other files are not even imported: they may not load there."""
+    files = [
+        path.relative_to(ROOT / "tests").as_posix()
+        for path in sorted(ROOT.glob("tests/**/test_*.py"))
+        if all(f"mark.{marker}" in path.read_text(encoding="utf-8") for marker in markers)
+    ]
+    return [*files, "-m", " and ".join([*markers, "not once"])]
+
+
 def assert_passes_tests(*python, plugin, selection, **environment):
     """Runs some of the project's tests on an unzipped plugin."""
     shutil.copytree(ROOT / "tests", plugin / "tests", ignore=shutil.ignore_patterns("__pycache__"))
     shutil.copytree(ROOT / "benchmarks", plugin / "benchmarks")
-    selection = [*selection, "-k", " and ".join(f"not {name}" for name in NOT_REPEATED)]
-    output = run(*python, "-m", "pytest", "-q", *selection, cwd=plugin / "tests", **environment)
-    summary = re.search(r"\d+ passed.*", output)  # Not always the last line: Wine remarks on killed processes.
-    assert summary, output
-    print(summary[0])
+    output = run(*python, "-m", "pytest", "-q", "--durations=5", *selection, cwd=plugin / "tests", **environment)
+    assert re.search(r"\d+ passed", output), output
+    print(*re.findall(r"(?m)^(?:[\d.]+s |\d+ passed).*", output), sep="\n")

@@ -3,6 +3,7 @@
 import hashlib
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 from sandbox import (
@@ -16,8 +17,9 @@ from sandbox import (
     set_setting,
 )
 
+from keel_setup import download as downloads
 from keel_setup.download import releases_of
-from keel_setup.project import source_tag
+from keel_setup.project import SetupError, source_tag
 
 BINARY = (ROOT / "keel_attention" / MODULE_NAME).read_bytes()
 
@@ -51,12 +53,52 @@ def modules(checkout):
     return {path.name: path.read_bytes() for path in (checkout / "keel_attention").glob("_native*")}
 
 
-def test_downloads_once_and_runs(checkout, release):
-    assert "Downloading" in install(checkout)
+def test_downloads_once_through_a_bad_network_and_says_what_to_do_next(checkout, release, mishaps):
+    mishaps += [502, None, "cut"]
+    output = install(checkout)
+    assert output.count("Trying again") == 2 and "Building" not in output
+    assert "put this folder in custom_nodes" in output and output.endswith(" selftest\n")
     assert modules(checkout) == {MODULE_NAME: BINARY}
-    assert_runs_int8(attention_report(sys.executable, folder=checkout))
     shutil.rmtree(release)
-    assert "up to date" in install(checkout)
+    moved = checkout.parent.rename(checkout.parent.with_name("custom_nodes")) / checkout.name
+    output = install(moved)
+    assert "up to date" in output and "Restart ComfyUI" in output
+    assert_runs_int8(attention_report(sys.executable, folder=moved))
+
+
+@pytest.fixture
+def download(release, server, tmp_path, monkeypatch):
+    """Downloads in this process, to tmp_path. Its pauses are noted, and take no time."""
+    monkeypatch.setattr(downloads, "MODULE", tmp_path / MODULE_NAME)
+    monkeypatch.setattr(downloads, "release_address", lambda: f"{server}/owner/keel/releases/download")
+    pauses = []
+    monkeypatch.setattr(downloads, "time", SimpleNamespace(sleep=pauses.append))
+    return SimpleNamespace(run=downloads.download, pauses=pauses, module=downloads.MODULE)
+
+
+@pytest.mark.parametrize("mishap", [408, 429, 500, 502, 503, "cut", "reset", "portal"])
+def test_what_may_pass_is_tried_again(download, mishaps, mishap):
+    mishaps += [mishap, None, mishap, mishap]
+    download.run()
+    assert download.module.read_bytes() == BINARY
+    assert download.pauses == ([60, 60, 60] if mishap == 429 else [1, 1, 2])
+
+
+@pytest.mark.parametrize(
+    ("answers", "pauses", "cause"),
+    [
+        ([502] * 6, 5, "502"),
+        (["portal"] * 6, 5, "no list of checksums"),
+        ([None] + ["portal"] * 6, 5, "does not match its checksum"),
+        ([403], 0, "403"),
+    ],
+)
+def test_what_does_not_pass_is_named_and_leaves_the_old_module(download, mishaps, answers, pauses, cause):
+    download.module.write_bytes(b"older")
+    mishaps += answers
+    with pytest.raises(SetupError, match=cause):
+        download.run()
+    assert (len(download.pauses), download.module.read_bytes()) == (pauses, b"older")
 
 
 @pytest.mark.parametrize(
@@ -78,16 +120,11 @@ def test_a_folder_has_no_releases(remote):
     assert releases_of(remote) == ""
 
 
-def test_the_release_address_overrides_the_origin_and_may_hold_only_versions(checkout, release, server, tmp_path):
+def test_repairs_a_damaged_module_from_a_mirror_that_holds_only_versions(checkout, release, server, tmp_path):
+    (checkout / "keel_attention" / MODULE_NAME).write_bytes(BINARY[:-1000])
     shutil.copytree(release, tmp_path / "served/mirror/v1.2.3")
     set_setting(checkout, "release-address", f"{server}/mirror/")
     assert "/mirror/v1.2.3/" in install(checkout)
-    assert modules(checkout) == {MODULE_NAME: BINARY}
-
-
-def test_repairs_a_damaged_module(checkout, release):
-    (checkout / "keel_attention" / MODULE_NAME).write_bytes(BINARY[:-1000])
-    install(checkout)
     assert modules(checkout) == {MODULE_NAME: BINARY}
 
 
@@ -95,7 +132,7 @@ def test_without_an_address_says_what_to_do_and_leaves_pytorch(checkout):
     set_origin(checkout.parent, "http://127.0.0.1:1/ComfyUI.git")  # The repository round it is not Keel's.
     set_setting(checkout, "release-address", "")
     output = install(checkout)
-    for words in ("release-address", "tools for a build", "PyTorch attention", ".zip"):
+    for words in ("release-address", "tools for a build", "PyTorch attention", ".zip", "mended, run: "):
         assert words in output
     assert_falls_back(attention_report(sys.executable, folder=checkout), "install.py")
 
@@ -107,7 +144,6 @@ def test_the_tests_need_a_toolchain(checkout):
 @pytest.mark.parametrize(
     ("name", "content", "status", "words"),
     [
-        pytest.param(MODULE_NAME, BINARY[:-1], 1, "does not match its checksum", id="cut short"),
         pytest.param(MODULE_NAME, None, 1, "404", id="no binary"),
         pytest.param("SHA256SUMS", None, 0, "no release keel-source-", id="no release"),
         pytest.param("SHA256SUMS", b"0" * 64 + b"  _native.other.so\n", 0, "no binary for this Python", id="no match"),

@@ -17,7 +17,7 @@ def module(checkout):
 
 
 def test_a_stale_binary_is_not_used(checkout, module):
-    with (checkout / "native/runtime/images.h").open("a") as source:
+    with (checkout / "native/runtime/cuda/images.h").open("a") as source:
         source.write("// newer\n")
     assert is_stale(module, checkout)
     assert_falls_back(attention_report(sys.executable, folder=checkout), "install.py")

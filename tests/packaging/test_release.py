@@ -3,9 +3,10 @@
 import re
 import zipfile
 
-from sandbox import DIST, needs_release, run
+import pytest
+from sandbox import DIST, run
 
-pytestmark = needs_release
+pytestmark = pytest.mark.release
 
 
 def test_checksums_cover_every_file():

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -10,22 +9,23 @@ from pathlib import Path
 import pytest
 from sandbox import (
     AWKWARD_NAME,
-    DIST,
+    FULL_MATRIX,
+    RELEASE_BUILD,
     ROOT,
     TEST_PACKAGES,
     assert_passes_tests,
     assert_runs_int8,
     attention_report,
-    needs_release,
+    marked,
+    released_pythons,
     run,
     uv,
 )
 
 from keel_setup.toolchain import MINGW
 
-pytestmark = needs_release
-VERSIONS = sorted(re.search(r"cp3(\d+)", path.name).expand(r"3.\1") for path in DIST.glob("*.pyd"))
-RELEASE_BUILD = ROOT / "build/release"
+pytestmark = pytest.mark.release
+slow = pytest.mark.usefixtures("once_in_the_full_matrix")
 # Wine 8 ends a process that uses WMI or CopyFile2. Python has other ways to both.
 AVOID_WINE_GAPS = "import sys, _winapi; sys.modules['_wmi'] = None; vars(_winapi).pop('CopyFile2', None)"
 # Beside python.exe. Wine's own runtime lacks parts that numpy calls, and fails now and then under torch.
@@ -46,7 +46,7 @@ def wine(tmp_path_factory):
         run("wineserver", "--wait")
 
 
-@pytest.fixture(scope="module", params=VERSIONS)
+@pytest.fixture(scope="module", params=released_pythons(".pyd"))
 def python(request, wine, tmp_path_factory):
     """The command that starts it. Its ._pth file makes it ignore PYTHONPATH, the working folder and a script's."""
     version = request.param
@@ -60,6 +60,12 @@ def python(request, wine, tmp_path_factory):
     return wine, folder / "python.exe"
 
 
+@pytest.fixture
+def once_in_the_full_matrix(python):
+    if not FULL_MATRIX or not python[1].with_name("python313.dll").exists():
+        pytest.skip("only with KEEL_TEST_RELEASE=full, and on the Python of ComfyUI's portable build")
+
+
 def assert_same_results_as_linux(python, folder):
     windows, linux = attention_report(*python, folder=folder), attention_report(sys.executable, folder=ROOT)
     assert_runs_int8(windows)
@@ -67,15 +73,10 @@ def assert_same_results_as_linux(python, folder):
         assert windows[backend]["digest"] == linux[backend]["digest"]
 
 
-def assert_passes_windows_tests(python, folder):
+def assert_passes_windows_tests(python, folder, selection):
     run(ROOT / "build/tools/cmake/data/bin/cmake", "--build", RELEASE_BUILD / "windows", "--target", "tests/fakes/all")
     fakes = f"Z:{RELEASE_BUILD}/windows/fake_gpu"
-    selection = ["attention", "host/test_entry.py", "host/test_override_contract.py", "safety"]
     assert_passes_tests(*python, plugin=folder, selection=selection, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
-
-
-def test_gives_the_same_results_as_linux(python, plugin):
-    assert_same_results_as_linux(python, plugin)
 
 
 def test_the_report_finds_no_driver(python, plugin):
@@ -88,15 +89,15 @@ def test_the_installer_accepts_the_archive(python, plugin):
     assert "up to date" in run(*python, "install.py", cwd=plugin)
 
 
-def test_a_clone_gets_its_binary_with_nothing_installed(python, published, tmp_path):
+def test_a_clone_gets_its_binary_with_nothing_installed_and_gives_linuxs_results(python, published, tmp_path):
     clone = tmp_path / AWKWARD_NAME / "custom_nodes/keel"
     run("git", "clone", "--config", "core.autocrlf=true", published, clone)
     assert "Downloading" in run(*python, "install.py", cwd=clone)
-    assert_runs_int8(attention_report(*python, folder=clone))
+    assert_same_results_as_linux(python, clone)
 
 
 def test_passes_the_tests(python, plugin):
-    assert_passes_windows_tests(python, plugin)
+    assert_passes_windows_tests(python, plugin, marked("windows"))
 
 
 @pytest.fixture
@@ -116,7 +117,12 @@ def conda_mirror(python, server, tmp_path):
     return server
 
 
-@pytest.mark.skipif(not os.environ.get("KEEL_TEST_WINDOWS_BUILD"), reason="slow: set KEEL_TEST_WINDOWS_BUILD=1")
+@slow
+def test_passes_the_unmarked_tests_too(python, plugin):
+    assert_passes_windows_tests(python, plugin, ["attention", "safety", "-m", "not windows and not once"])
+
+
+@slow
 def test_a_clone_with_no_release_builds_with_nothing_installed(python, published, conda_mirror, tmp_path):
     shutil.rmtree(tmp_path / "served/owner/keel/releases")
     clone = tmp_path / AWKWARD_NAME / "custom_nodes/keel"
@@ -134,4 +140,4 @@ def test_a_clone_with_no_release_builds_with_nothing_installed(python, published
 
     for folder in ("tests", "benchmarks"):  # As in the archive, to which the next step adds them.
         shutil.rmtree(clone / folder)
-    assert_passes_windows_tests(python, clone)
+    assert_passes_windows_tests(python, clone, marked("windows"))
