@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from benchmarks.racing import race
 from keel_attention import attend
 from keel_attention.bench import timing
 from keel_attention.bench.inputs import relative_error
@@ -73,7 +74,7 @@ def meets_target(case: Case, device: torch.device) -> bool:
     theirs = functools.partial(host, case, q, k, v, mask)
     with sdpa_kernel(ON_WINDOWS if case.cudnn else WITHOUT_CUDNN, set_priority=True):
         distance = relative_error(ours()[:, :, ::97], theirs()[:, :, ::97])
-        keel_ms, host_ms = timing.race([ours, theirs], device, rounds=3 if case.keys > 10_000 else 15)
+        keel_ms, host_ms = race([ours, theirs], device, rounds=3 if case.keys > 10_000 else 15)
     met = keel_ms <= max(case.most * host_ms, host_ms + SPARE_MS) and distance <= MOST_DISTANCE
     print(
         f"{'met   ' if met else 'MISSED'} {case.name}: Keel {keel_ms:.3f} ms over the host's {host_ms:.3f} ms is "

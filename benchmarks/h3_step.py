@@ -213,7 +213,7 @@ def main() -> None:
         {"attention": INT8, "sparse_tolerance": each, "dense_first_steps": 0} for each in args.sparse_tolerance
     ]
     for inputs in settings:
-        if not plugin.nodes.choices.choose(inputs["attention"]).available:
+        if not plugin.nodes.attention.choices.choose(inputs["attention"]).available:
             print(json.dumps({**inputs, "available": False}))
             continue
         latent, row = measure(sampler, node.patch(model, low_memory="off", **inputs)[0], args.steps)
@@ -224,8 +224,9 @@ def main() -> None:
             sys.exit("'keel int8' launched none of Keel's kernels. The log above says why it fell back.")
         if "sparse_tolerance" in inputs and "mean density" not in row["status"]:
             sys.exit("No call ran sparse. The status above says why.")
-    unwatched, override = model.clone(), plugin.nodes.override.Override(plugin.nodes.choices.choose(INT8), True)
-    unwatched.set_model_optimized_attention(override)
+    unwatched, attention = model.clone(), plugin.nodes.attention
+    policy = attention.policy.Policy(attention.choices.choose(INT8))
+    unwatched.set_model_optimized_attention(attention.override.Override(policy))
     watched = node.patch(model, INT8, low_memory="off")[0]
     print(json.dumps({"attention": INT8, **status_cost(sampler, watched, unwatched, args.steps)}))
 

@@ -18,6 +18,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import keel_attention
 from keel_attention import safety
+from keel_attention.diagnostics import history
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -55,7 +56,7 @@ def measure(device: str, rows: int, pairs: int, blocks: int) -> None:
     cpu = time.process_time()
     time.sleep(2)
     cpu = (time.process_time() - cpu) / 2
-    samples = sum(sample["device"] == 0 for sample in safety.flight()["samples"])
+    samples = sum(sample["device"] == 0 for sample in history.flight()["samples"])
     safety.end_prompt()
 
     shares = [100 * (b / a - 1) for a, b in zip(plain, recorded, strict=True)]

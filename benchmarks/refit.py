@@ -1,4 +1,4 @@
-"""Fits the H100's size rule to timings, and prints its tables for native/runtime/speed_model.cpp.
+"""Fits the H100's size rule to timings, and prints its tables for native/runtime/plan/speed_model.cpp.
 
 That needs no GPU. With --time, an H100 first makes the timings anew, in about a minute.
 """
@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from keel_attention import native, size_rule
+from keel_attention import native
 from keel_attention.bench import tuning
 from keel_attention.bench.suite import Case
+from keel_attention.call import size_rule
 
 H100 = (90, 132, 1_980_000, 232_448)  # Capability, multiprocessors, kHz and shared bytes of the SXM card.
 DIMS = (64, 128, 256)

@@ -7,13 +7,14 @@ to run; the default is all.
 
 import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from keel_attention import Sparse, attention, audit, native, safety
+from keel_attention import BlockMask, Sparse, attention, audit, native, safety
 from keel_attention.bench import inputs
 
 
@@ -35,6 +36,7 @@ def check_sparse(kernel: dict[str, Any], dim: int, mask: torch.Tensor | None, sp
     k, v = k[:, :1], v[:, :1]
     k[:, :, 130] *= 3
     v[:, :, 300] *= 40
+    q[:, :, :300] += 3  # So that K is rounded with error feedback.
     with audit() as calls:
         out, _ = attention(
             *(x.cuda() for x in (q[:, [0, 0]], k, v)),
@@ -49,12 +51,28 @@ def check_sparse(kernel: dict[str, Any], dim: int, mask: torch.Tensor | None, sp
         raise SystemExit(f"{kernel['name']} is wrong by {error:.1%}: {calls[0]}")
 
 
+def check_blocks(kernel: dict[str, Any], dim: int, size: int, mask: torch.Tensor | None) -> None:
+    qkv = inputs.make("gaussian", 201, 2200, heads=2, dim=dim)
+    keep = torch.rand(1, 2, -(-201 // size), -(-2200 // size)) < 0.3
+    run: Callable[..., Any] = functools.partial(attention, backend="int8", kernel=kernel["name"])
+    expected = run(*qkv, attn_mask=mask, sparse=BlockMask(keep, size))
+    out = run(
+        *(x.cuda() for x in qkv), attn_mask=None if mask is None else mask.cuda(), sparse=BlockMask(keep.cuda(), size)
+    )
+    if not (distance := inputs.relative_error(out.cpu(), expected.double())) < 0.015:
+        raise SystemExit(f"{kernel['name']} is {distance:.1%} from the CPU reference")
+
+
 def runs_here(kernel: dict[str, Any]) -> bool:
-    shape = (1, 1, 1, 4096, 4096, kernel["dim"])
-    sparse = Sparse(tolerance=0.1).for_planner(4096) if kernel["sparse"] else None
+    module = native.load()
+    problem = module.Problem(
+        (1, 1, 1, 4096, 4096, kernel["dim"]),
+        exact_rows=[] if kernel["sparse"] else None,
+        block_size=64 * kernel["blocks"],
+    )
     try:
-        native.load().plan(native.card(0), shape, precise=kernel["precise"], kernel=kernel["name"], sparse=sparse)
-    except native.load().Unsupported:
+        module.Plan(problem, module.Options(kernel["precise"], kernel["name"]), native.card(0))
+    except module.Unsupported:
         return False
     return True
 
@@ -66,6 +84,11 @@ if __name__ == "__main__":
     with safety.unguarded():  # The self-test's child would only repeat this work under the sanitizer.
         for kernel in filter(runs_here, native.load().kernels()):
             if sys.argv[1:] and kernel["name"] not in sys.argv[1:]:
+                continue
+            if kernel["blocks"]:
+                check_blocks(kernel, kernel["dim"], 64, None)
+                check_blocks(kernel, kernel["dim"] - 3, 128, torch.arange(2200) % 500 > 150)
+                print(kernel["name"], "ran", flush=True)
                 continue
             if kernel["sparse"]:
                 check_sparse(kernel, kernel["dim"], None, Sparse(tolerance=0.1))

@@ -24,6 +24,7 @@ from keel_attention.bench.contenders import contenders
 from keel_attention.bench.suite import SHAPES, Case, Row
 
 KERNELS = ("portable", "portable_128", "hopper")  # With TMA, with cp.async, and Hopper's own.
+SPEED_UPS = {(18_432, 0.05): 2.7, (18_432, 0.1): 3.6, (32_768, 0.05): 3.7}  # Over dense, by rows and tolerance.
 INT8: Callable[..., Any] = functools.partial(attention, backend="int8")
 
 
@@ -37,7 +38,8 @@ def time_at(error: float, curve: list[Row]) -> float:
 
 def curves(args: argparse.Namespace) -> None:
     rows = []
-    for row in sparse.sweep(sparse.load_capture(args.capture, GPU), sparse.CAPTURE_SCALE):
+    qkv = sparse.load_capture(args.capture, GPU)
+    for row in sparse.sweep(qkv, sparse.CAPTURE_SCALE):
         print(f"       {sparse.describe(row)}", flush=True)
         rows.append(row)
     (args.output / "keel-sparse.json").write_text(json.dumps(rows, indent=2), encoding="utf-8")
@@ -45,25 +47,23 @@ def curves(args: argparse.Namespace) -> None:
 
     ours, hopper, peers = (
         {row["setting"]: row for row in rows if row["backend"] == backend and "ms" in row}
-        for backend in ("keel portable", "keel hopper", "Sol-Attn")
+        for backend in ("keel portable", "keel hopper", sparse.SPARK)
     )
-    verdict("tolerance 0.05 over dense", ours["dense"]["ms"] / ours["tolerance 0.05"]["ms"], 2)
-    verdict("density at 0.05", ours["tolerance 0.05"]["density"], most=0.32)
-    verdict("density at 0.1", ours["tolerance 0.1"]["density"], most=0.15)
+    for tolerance, density in ((0.05, 0.15), (0.1, 0.06)):
+        row = ours[f"tolerance {tolerance}"]
+        least = SPEED_UPS.get((qkv[0].shape[2], tolerance), -math.inf)
+        verdict(f"tolerance {tolerance} over dense", ours["dense"]["ms"] / row["ms"], least)
+        verdict("  its density", row["density"], most=density)
     ran = {row["backend"] for row in rows if "ms" in row}
     if can_run("Hopper's time over portable's", ran, "keel hopper"):
         verdict(
             "Hopper's time over portable's, at worst", max(hopper[at]["ms"] / ours[at]["ms"] for at in ours), most=1
         )
-    if default := peers.get(sparse.SOL_DEFAULT):
+    if can_run("the target against Spark", ran, sparse.SPARK):
         curve = sorted(ours.values(), key=lambda row: row["error"])
-        verdict("tolerance 0.1 over ComfyUI's default", default["ms"] / ours["tolerance 0.1"]["ms"], 2.5)
-        verdict("its error over the default's", ours["tolerance 0.1"]["error"] / default["error"], most=1)
-        print(f"       at equal error, where the goal is 4: {default['ms'] / time_at(default['error'], curve):.3g}")
-        others = [row for row in rows if row["backend"].startswith("Sol") and "ms" in row]
-        verdict("the closest peer's time at equal error", min(r["ms"] / time_at(r["error"], curve) for r in others), 1)
-    else:
-        print("not run the targets against Sol-Attn: they need comfy-kitchen's")
+        for setting, row in peers.items():
+            ratio = row["ms"] / time_at(row["error"], curve)
+            verdict(f"Spark's time at {setting} over ours at its error", ratio, 2.1 if setting == "keep 0.2" else 1)
 
 
 def errors(args: argparse.Namespace) -> None:

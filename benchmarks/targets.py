@@ -21,7 +21,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.profiler import ProfilerActivity, profile
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from keel_attention import attention
+from benchmarks.racing import race
+from keel_attention import BlockMask, attention
 from keel_attention.bench import inputs, suite, timing
 from keel_attention.bench.contenders import contenders
 from keel_attention.bench.suite import SHAPES, Case
@@ -106,6 +107,17 @@ def masks() -> None:
                 print(f"       {what}: {masked / plain:.3g}")
 
 
+def blocks() -> None:
+    qkv = Case(56, 128, 32_256, 32_256).make(GPU)
+    for kernel in ("portable", "portable_128"):
+        dense = ms(attention, *qkv, backend="int8", kernel=kernel)
+        for size, share in ((64, 0.2), (64, 0.1), (128, 0.2), (64, 1)):
+            mask = BlockMask(torch.rand(1, 56, 32_256 // size, 32_256 // size, device=GPU) < share, size)
+            taken = ms(attention, *qkv, backend="int8", kernel=kernel, sparse=mask)
+            what = f"{kernel}, dense {dense:.1f} ms over {taken:.1f} with {share:.0%} of the blocks of {size}"
+            verdict(what, dense / taken, 2.6 if (kernel, size, share) == ("portable", 64, 0.2) else -math.inf)
+
+
 def uneven() -> None:
     """The slowest inputs: every tile needs a scale for each key, a gain for each value, or both."""
     found = contenders(GPU)
@@ -116,7 +128,7 @@ def uneven() -> None:
         for which in enlarged:
             qkv[which][:, :, ::128] *= 4
         for backend, function in field.items():
-            plain, slow = timing.race([functools.partial(function, *each) for each in (even, qkv)], GPU, rounds=3)
+            plain, slow = race([functools.partial(function, *each) for each in (even, qkv)], GPU, rounds=3)
             what = f"{backend}, h3 with uneven {name}, {slow:.1f} ms over even {plain:.1f} ms"
             verdict(what, slow / plain, most=1.2 if backend == "keel portable" else math.inf)
 
@@ -196,7 +208,7 @@ def auto() -> None:
         backends = ("auto", "pytorch", "int8") if case.keys >= 1024 else ("auto", "pytorch")
         paths: list[Callable[..., object]] = [functools.partial(attention, backend=backend) for backend in backends]
         paths.append(scaled_dot_product_attention)
-        chosen, *others, bare = timing.race([functools.partial(path, *qkv) for path in paths], GPU)
+        chosen, *others, bare = race([functools.partial(path, *qkv) for path in paths], GPU)
         for against, best in zip(behind, (min(others), min(*others, bare)), strict=True):
             behind[against] += chosen > max(1.05 * best, best + 0.01)
         if chosen > max(1.05 * best, best + 0.01):
@@ -213,7 +225,7 @@ def accuracy() -> None:
 
 
 # The profiler slows every later launch, so it comes last.
-SECTIONS = {section.__name__: section for section in (speed, masks, uneven, long, auto, accuracy, overheads)}
+SECTIONS = {section.__name__: section for section in (speed, masks, blocks, uneven, long, auto, accuracy, overheads)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -23,6 +23,7 @@ import torch
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 import keel_attention
+from keel_attention.bench.inputs import reference, relative_error, worst_row_error
 
 MODEL = "facebook/dinov2-small"
 SIDE = 448  # 32 x 32 patches and the class token make 1,025 tokens.
@@ -31,14 +32,7 @@ Attention = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 
 def exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    scores = q.double() @ k.double().mT * q.shape[-1] ** -0.5
-    return scores.softmax(-1) @ v.double()
-
-
-def error_percent(result: torch.Tensor, expected: torch.Tensor, dim: int | None = None) -> float:
-    """Relative L2 error of the whole tensor, or of the worst slice along `dim`."""
-    difference = result.double() - expected.double()
-    return 100 * float((difference.norm(dim=dim) / expected.double().norm(dim=dim)).max())
+    return reference(q, k, v)[0]
 
 
 def run_model(attention: Attention, device: str) -> tuple[torch.Tensor, torch.Tensor]:
@@ -82,16 +76,16 @@ def by_token(output: torch.Tensor) -> torch.Tensor:
 def measure_layer(layer: torch.Tensor, keel: Attention) -> dict[str, float]:
     expected, result = exact(*layer), keel(*layer)
     return {
-        "keel": error_percent(result, expected),
-        "keel_worst_token": error_percent(by_token(result), by_token(expected), dim=-1),
-        "pytorch": error_percent(keel_attention.attention(*layer, backend="pytorch"), expected),
+        "keel": 100 * relative_error(result, expected),
+        "keel_worst_token": 100 * worst_row_error(by_token(result), by_token(expected)),
+        "pytorch": 100 * relative_error(keel_attention.attention(*layer, backend="pytorch"), expected),
     }
 
 
 def measure_output(hidden: torch.Tensor, expected: torch.Tensor) -> dict[str, float]:
     return {
-        "all_tokens": error_percent(hidden, expected),
-        "class_token": error_percent(hidden[0], expected[0]),
+        "all_tokens": 100 * relative_error(hidden, expected),
+        "class_token": 100 * relative_error(hidden[0], expected[0]),
         "lowest_token_cosine": float(torch.cosine_similarity(hidden, expected, dim=-1).min()),
     }
 

@@ -5,11 +5,12 @@
 
 The model is V-JEPA 2 (facebook/vjepa2-vitl-fpc64-256, Meta AI, MIT), an encoder with 24 layers of 16 heads of 64. A
 token is 16 x 16 pixels of two frames. It computes in float32, and attention takes bfloat16. On the CPU, Keel runs its
-C++ reference. Needs `transformers` and `av`.
+C++ reference. Needs `transformers` and `av`, and for Spark comfy-kitchen and `--device cuda`.
 """
 
 import argparse
 import functools
+import importlib.util
 import itertools
 import statistics
 import sys
@@ -71,23 +72,32 @@ def capture(video: Tensor, folder: Path) -> None:
     encode(video, keep)
 
 
+def spark(*qkv: Tensor) -> Tensor:
+    """As ComfyUI's sparse node sets it."""
+    kitchen = importlib.import_module("comfy_kitchen")
+    out: Tensor = kitchen.sol_attn(*(x.transpose(1, 2) for x in qkv), topk_ratio=0.2, key_order_from=0)
+    return out.transpose(1, 2)
+
+
 def run(video: Tensor, tolerances: list[float]) -> None:
     expected = encode(video, exact)
     print(f"{expected.shape[1]:,} tokens. The last hidden state's distance from that with exact attention:", flush=True)
-    for tolerance in (0, *tolerances):
-        sparse = Sparse(tolerance=tolerance) if tolerance else None
+    int8 = functools.partial(attend, backend="int8")
+    settings: dict[str, Attention] = {"PyTorch, bf16": torch.nn.functional.scaled_dot_product_attention}
+    settings["dense INT8"] = int8
+    settings |= {f"tolerance {each}": functools.partial(int8, sparse=Sparse(tolerance=each)) for each in tolerances}
+    if video.is_cuda and importlib.util.find_spec("comfy_kitchen"):
+        settings["Spark, keep 0.2"] = spark
+    for name, setting in settings.items():
         with audit() as calls:
-            hidden = encode(video, functools.partial(attend, backend="int8", sparse=sparse))
+            hidden = encode(video, setting)
         if reasons := {call.reason for call in calls if call.reason}:
             raise SystemExit(f"Attention ran dense, because {' and '.join(reasons)}")
-        print(
-            f"{f'tolerance {tolerance}' if sparse else 'dense INT8':<16}{relative_error(hidden, expected):7.2%}",
-            f"mean cosine {float(torch.cosine_similarity(hidden, expected, dim=2).mean()):.4f}",
-            f"mean density {statistics.mean(call.density for call in calls):.3f}",
-            f"mean estimate {statistics.mean(call.error for call in calls):.2%}",
-            sep="   ",
-            flush=True,
-        )
+        figures = [f"mean cosine {float(torch.cosine_similarity(hidden, expected, dim=2).mean()):.4f}"]
+        if calls:
+            figures.append(f"mean density {statistics.mean(call.density for call in calls):.3f}")
+            figures.append(f"mean estimate {statistics.mean(call.error for call in calls):.2%}")
+        print(f"{name:<16}{relative_error(hidden, expected):7.2%}", *figures, sep="   ", flush=True)
 
 
 if __name__ == "__main__":
