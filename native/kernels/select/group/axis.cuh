@@ -18,8 +18,7 @@ struct alignas(16) Axis {
 template <bool kWide>
 class AxisFinder {
   static_assert(kAxisStarts == 16 && kFeatures == 32);
-  static_assert(!KEEL_TURING ||
-                Node::sample(kMostRows) * kSampledRowBytes + kMostAxisWarps * 1024 <= kTuringSharedBytes);
+  static_assert(Node::sample(kMostRows) * kSampledRowBytes + kMostAxisWarps * 1024 <= kTuringSharedBytes);
   using Directions = std::uint32_t[2][4];  // The operand for each 16 features.
 
  public:

@@ -19,9 +19,9 @@ class Unit {
   KEEL_DEVICE void run() {
     if (size_ <= 0) return;
     std::uint32_t* order = list_.order(p_) + first_;
-    std::uint32_t rows[kLargestUnit / 32];
-    KEEL_UNROLLED for (int i = 0; i < kLargestUnit / 32; ++i) rows[i] = order[min(32 * i + lane_index(), size_ - 1)];
-    KEEL_UNROLLED for (int i = 0; i < kLargestUnit / 32; ++i) {
+    std::uint32_t rows[kOwnRows];
+    KEEL_UNROLLED for (int i = 0; i < kOwnRows; ++i) rows[i] = order[min(32 * i + lane_index(), size_ - 1)];
+    KEEL_UNROLLED for (int i = 0; i < kOwnRows; ++i) {
       if (32 * i >= list_.unit()) break;
       order_[32 * i + lane_index()] = 32 * i + lane_index();
       ptx::prefetch_to_l2(p_.sparse.sketches + list_.offset + rows[i]);
@@ -36,7 +36,7 @@ class Unit {
       __syncwarp();
     }
 
-    KEEL_UNROLLED for (int i = 0; i < kLargestUnit / 32; ++i) {
+    KEEL_UNROLLED for (int i = 0; i < kOwnRows; ++i) {
       if (32 * i < size_) spare_[32 * i + lane_index()] = rows[i];
     }
     __syncwarp();

@@ -278,8 +278,8 @@ KEEL_HOST_DEVICE void add_unseen_jumps(Rung* rungs) {
   }
 }
 
-// Summaries cost as much as keeping this share of the tiles, so below the first little is saved by keeping fewer, and
-// above the second nothing is saved at all.
+// Summaries cost as much as 1/32 of the tiles. So below the first density little is saved by keeping fewer, and above
+// the second nothing is saved at all.
 constexpr float kLowestDensity = 1.F / 128;
 constexpr float kHighestDensity = 0.94F;
 
