@@ -36,9 +36,7 @@ class Render:
         costs, heads = family.costs(setting, whole), family.block.attention
         results = rows * heads.results_width(self._block.get_submodule(heads.path)) * setting.itemsize
         streamed = heads.room(results) + rows * costs.whole[family.block.name] * (family.block.name in whole)
-        planned = max(streamed, *(rows * costs.whole.get(name, 0) for name in (*whole, "")))
-        unplanned = max(rows * costs.unplanned.get(name, 0) for name in (*whole, ""))
-        return int(rows * costs.always + (planned + unplanned if setting.compiled else max(planned, unplanned)))
+        return int(rows * costs.always + max([streamed, *(rows * costs.whole.get(name, 0) for name in whole)]))
 
     @property
     def whole_need(self) -> int:

@@ -1,7 +1,7 @@
 """What streaming has to know about a model. Each folder of nodes/models fills in one `Family`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import layers
@@ -46,8 +46,6 @@ class Costs:
 
     always: float  # Held for the whole step.
     whole: dict[str, float]  # Beside that, by each part that is left whole. The block's is beside its streamed parts'.
-    # Likewise for parts outside the model compiler's plan, which keeps its memory meanwhile. "" is never streamed.
-    unplanned: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -62,9 +62,10 @@ def _costs(setting: Setting, _whole: frozenset[str]) -> Costs:
         "attention": 6 * stream,
         "cross-attention": 4 * stream + tables,
         "feed-forward": 2 * stream + setting.feed_forward_bytes(up, down),
+        "timestep embedding": 5 * stream * setting.masked,
+        "output": 3 * stream + tables,
     }
-    unplanned = {"": 1.3 * stream, "timestep embedding": 5 * stream * setting.masked, "output": 3 * stream + tables}
-    return Costs(_ROW_BYTES + stream + rotations + timesteps + mask, parts, unplanned)
+    return Costs(_ROW_BYTES + stream + rotations + timesteps + mask, parts)
 
 
 def _example(network: Any, random: Random) -> tuple[Any, ...]:
