@@ -41,7 +41,7 @@ def wine(tmp_path_factory):
         patch.setenv("WINEDLLOVERRIDES", f"{MICROSOFT_RUNTIME}=n,b;winedbg.exe,mscoree,mshtml=d")
         # Wine 8 lacks the NUMA calls by which torch's OpenMP pins threads.
         patch.setenv("KMP_AFFINITY", "disabled")
-        # Linux grants AMX only to a process that asks, which Windows' torch does not. Its bfloat16 products would crash.
+        # Linux grants AMX only to a process that asks. Windows' torch does not, so its bfloat16 products would crash.
         patch.setenv("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
         run("wine", "winecfg", "-v", "win10")
         yield "wine"
