@@ -38,7 +38,8 @@ def wine(tmp_path_factory):
         patch.setenv("WINEPREFIX", str(tmp_path_factory.mktemp("wine")))
         patch.setenv("WINEDEBUG", "-all")
         patch.setenv("LC_ALL", "C.UTF-8")
-        patch.setenv("WINEDLLOVERRIDES", f"{MICROSOFT_RUNTIME}=n,b;winedbg.exe,mscoree,mshtml=d")
+        # Each stat asks the mount manager for the volume's serial number, which triples its time.
+        patch.setenv("WINEDLLOVERRIDES", f"{MICROSOFT_RUNTIME}=n,b;winedbg.exe,mscoree,mshtml,mountmgr.sys=d")
         # Wine 8 lacks the NUMA calls by which torch's OpenMP pins threads.
         patch.setenv("KMP_AFFINITY", "disabled")
         # Linux grants AMX only to a process that asks. Windows' torch does not, so its bfloat16 products would crash.
@@ -78,7 +79,10 @@ def assert_same_results_as_linux(python, folder):
 def assert_passes_windows_tests(python, folder, selection):
     run(ROOT / "build/tools/cmake/data/bin/cmake", "--build", RELEASE_BUILD / "windows", "--target", "tests/fakes/all")
     fakes = f"Z:{RELEASE_BUILD}/windows/fake_gpu"
-    assert_passes_tests(*python, plugin=folder, selection=selection, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
+    # A process and Wine's server take turns on each file operation, which is much quicker if both start on one core.
+    run("wineserver", "--wait")
+    pinned = ("taskset", "--cpu-list", min(os.sched_getaffinity(0)), *python)
+    assert_passes_tests(*pinned, plugin=folder, selection=selection, KEEL_FAKE_GPU_LIBRARIES=fakes, COMFYUI_PATH="")
 
 
 def test_the_report_finds_no_driver(python, plugin):
