@@ -6,7 +6,12 @@ from contextlib import contextmanager
 import pytest
 
 READY = "window.app?.extensionManager?.workflow?.activeWorkflow && !app.extensionManager.spinner && app.api.clientId"
-SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "LiteGraph.Canvas.MaximumFps": 4}
+SETTINGS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Minimap.Visible": False,
+    "Comfy.RightSidePanel.IsOpen": False,  # A help page opens it, and the server remembers that.
+    "LiteGraph.Canvas.MaximumFps": 4,
+}
 
 
 @contextmanager
