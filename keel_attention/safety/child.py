@@ -11,13 +11,16 @@ TAG = "keel-report "  # Python's start-up hooks and the driver may print too.
 _STEP_SECONDS = 0.1
 _ROOT = Path(__file__).resolve().parents[2]
 # A portable Python ignores PYTHONPATH and the working directory, so the child is told where the package is.
-_PRELUDE = f"""
+# It is told the tag as well, since a traceback may quote this source.
+_PRELUDE = """
 import sys
+for stream in (sys.stdin, sys.stdout, sys.stderr):
+    stream.reconfigure(encoding="utf-8", errors="replace")
 sys.path[:] = [sys.argv.pop(1), *filter(None, sys.path)]
 from keel_attention import native
 safety = native.load().safety
-def report(line):
-    print({TAG!r} + line, flush=True)
+def report(line, tag=sys.argv.pop(1)):
+    print(tag + line, flush=True)
 """
 
 
@@ -38,7 +41,7 @@ class Child:
 
     def __init__(self, script: str, *arguments: str) -> None:
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _PRELUDE + script, str(_ROOT), *arguments],
+            [sys.executable, "-c", _PRELUDE + script, str(_ROOT), TAG, *arguments],
             # Not Keel's folder: the Manager's Disable renames that, which Windows refuses for a working directory.
             cwd=Path(sys.executable).parent,
             stdin=subprocess.PIPE,

@@ -54,6 +54,16 @@ def test_nvml_in_trouble_is_no_loss_until_cuda_agrees(gpu, trouble, noted):
     assert kind == "device_lost"
 
 
+@pytest.mark.windows
+def test_a_child_is_understood_whatever_the_code_page(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    child = Child("report(input() + ' \\u6a21'); report(None)")
+    child.send("Jörg's 模型")
+    assert child.receive(120).strip() == "Jörg's 模型 模"
+    assert child.receive(120) == "" and "TypeError" in child.ending()  # The traceback is no report.
+
+
+@pytest.mark.windows
 def test_a_child_does_not_work_in_keels_folder(monkeypatch):
     monkeypatch.chdir(ROOT)
     child = Child("import os; report(os.getcwd())")
