@@ -13,6 +13,8 @@ NATIVE = Path(__file__).resolve().parent.parent / "native"
 
 # NVRTC takes the table of variants for device code, which has no `throw`. A trap fails a consteval function as well.
 OPTIONS = ("-std=c++20", "-Iinclude", "-Iinclude/cccl", "-default-device", "-Dthrow=for(;;__trap())(void)")
+# It holds shared addresses in 64 bits, where nvcc takes 32. At ptxas's default level portable_64 then spills on sm_80.
+TARGET_OPTIONS = {"sm_80": ("-Xptxas=--register-usage-level=6",)}
 # NVRTC has no standard library. NVIDIA's libcu++ stands in, but has no string_view in CUDA 13.0.
 FROM_LIBCUDACXX = "array bit cfloat climits cmath concepts cstddef cstdint cstring limits type_traits utility"
 STRING_VIEW = """#pragma once
@@ -76,7 +78,7 @@ def compile_for(nvrtc: Library, source: Path, target: str, options: list[str]) -
     program, included = c_void_p(), headers()
     contents, names = strings([*included.values()]), strings([*included])
     nvrtc.call("CreateProgram", byref(program), source.read_bytes(), source.name.encode(), len(names), contents, names)
-    options = [*OPTIONS, f"-arch={target}", *options]
+    options = [*OPTIONS, f"-arch={target}", *TARGET_OPTIONS.get(target, ()), *options]
     try:
         nvrtc.call("CompileProgram", program, len(options), strings(options))
     finally:

@@ -1,5 +1,6 @@
 """The kernels under NVRTC, which compiles them on Windows, and has only the standard headers of cmake/nvrtc.py."""
 
+import re
 import subprocess
 import sys
 
@@ -30,14 +31,23 @@ def test_every_file_is_accepted(source, image):
     assert (done.returncode, done.stderr) == (0, "")
 
 
-def test_a_file_gives_its_kernels_with_no_spills(image):
-    done = run_nvrtc(image, KERNELS / "portable/portable_256.cu", "sm_89")
+@pytest.mark.parametrize(
+    ("stem", "target", "pattern"),
+    [
+        ("portable_256", "sm_89", r"portable_256.*"),
+        ("portable_64", "sm_80", r"portable_64(_masked|_precise)?"),
+        ("portable_blocks", "sm_90", r".*_blocks"),
+    ],
+)
+def test_the_kernels_that_are_shortest_of_registers_do_not_spill(image, stem, target, pattern):
+    """The full matrix checks every kernel for every card."""
+    done = run_nvrtc(image, KERNELS / f"portable/{stem}.cu", target)
     assert done.returncode == 0, done.stderr
     listings = sass.by_function(sass.cuobjdump("-sass", image))
-    names = [kernel["name"] for kernel in native.load().kernels() if kernel["name"].startswith("portable_256")]
-    assert names and set(listings) == {(f"keel_{name}", "sm_89") for name in names}
-    for listing in listings.values():
-        loops = sass.main_loops(sass.parse(listing))
+    names = [kernel["name"] for kernel in native.load().kernels() if re.fullmatch(pattern, kernel["name"])]
+    assert names
+    for name in names:
+        loops = sass.main_loops(sass.parse(listings[f"keel_{name}", target]))
         assert loops and not any(map(sass.spills, loops)) and not any(map(sass.flushing_multiply_adds, loops))
 
 

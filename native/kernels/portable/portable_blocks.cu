@@ -18,10 +18,15 @@ KEEL_DEVICE void list_tiles(const Params& p) {
 
 KEEL_KERNEL(pack_short_128, 128, 4, keel::pack::TilePacker<128, false, keel::pack::InOrder, true>(p).pack())
 KEEL_KERNEL(list_tiles, keel::kListThreads, 1, keel::list_tiles(p))
-// A GeForce multiprocessor has shared memory for two of these blocks, and an H100's has registers for three.
 #if __CUDA_ARCH__ >= 900
+// A GeForce multiprocessor has shared memory for two of these blocks. An H100's has registers for three, but not with
+// NVRTC's 64-bit shared addresses.
+#if __CUDA_ARCH__ == 900 && !defined(__CUDACC_RTC__)
+constexpr int kResidentBlocks = 3;
+#else
+constexpr int kResidentBlocks = 2;
+#endif
 constexpr keel::Variant kWithTma = keel::variant_named("portable_128_tma_blocks");
-KEEL_KERNEL(portable_128_tma_blocks, kWithTma.threads(), __CUDA_ARCH__ == 900 ? 3 : 2,
-            keel::portable::Block<kWithTma>::run(p))
+KEEL_KERNEL(portable_128_tma_blocks, kWithTma.threads(), kResidentBlocks, keel::portable::Block<kWithTma>::run(p))
 #endif
 KEEL_ATTENTION_KERNEL(portable, portable_128_blocks)
