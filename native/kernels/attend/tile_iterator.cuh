@@ -102,4 +102,9 @@ KEEL_DEVICE Work work_of(const Params& p, std::uint32_t block) {
   return kVariant.listed() ? listed_work(p, block) : Work::of_block(p, block);
 }
 
+// That of a sparse block which will start about when this one ends.
+KEEL_DEVICE Work later_work(const Params& p) {
+  return p.sparse.jobs[p.first_block + min(blockIdx.x + p.sparse.wave_blocks, gridDim.x - 1)].work(p);
+}
+
 }  // namespace keel

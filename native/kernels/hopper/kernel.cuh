@@ -31,7 +31,9 @@ class Block {
     const Ring<kVariant> ring(shared);
     write_seeds(shared);
     const Work work = work_of<kVariant>(p, p.first_block + blockIdx.x);
-    Queries<kDim>::prefetch(p, work);
+    const Work later = kVariant.sparse ? later_work(p) : work;
+    const QueryRows own(p, work), coming(p, later);
+    own.prefetch<kDim>(p, work);
     stage_factors(p, work, shared);
     __syncthreads();
 
@@ -47,7 +49,8 @@ class Block {
       if (next) ring.fill(state.next(), tiles, next.tile);
     }
     Rows rows(p, work);
-    stage_queries(p, work, shared, warp / 4);
+    stage_queries(p, work, own, shared, warp / 4);
+    if constexpr (kVariant.sparse) coming.prefetch<kDim>(p, later);
     const std::uint32_t base = ptx::shared_address(shared);
 
     bool arrived = false;
@@ -55,8 +58,8 @@ class Block {
       if (!arrived) ring.acquire(state);
       Scores<kKeys> scores;
       start_keys(scores, base + kSeedOffset, base + warp / 4 * 64 * kDim, ring.address(state));
-      const Visit later = iterator.next();
-      if (later && ring.fills(warp, later.tile)) ring.fill(state.next().next(), tiles, later.tile);
+      const Visit third = iterator.next();
+      if (third && ring.fills(warp, third.tile)) ring.fill(state.next().next(), tiles, third.tile);
       const float2 scale = own_scales(shared);
       const Tile tile(kVariant.format, ring.pointer(state), {scale.x, scale.y});
       ptx::wgmma_wait();
@@ -72,7 +75,7 @@ class Block {
       ring.release(state);
       state = state.next();
       visit = next;
-      next = later;
+      next = third;
     };
     if constexpr (kVariant.sparse) {
       while (visit.tile > sparse::term_tile(p)) step(OfSummaries{});
@@ -109,9 +112,10 @@ class Block {
     KEEL_UNROLLED for (int i = 0; i < 3; ++i) factors(shared)[i * kDim + c] = terms[i];
   }
 
-  KEEL_DEVICE static void stage_queries(const Params& p, const Work& work, std::byte* shared, int group) {
+  KEEL_DEVICE static void stage_queries(const Params& p, const Work& work, const QueryRows& own, std::byte* shared,
+                                        int group) {
     Queries<kDim> queries;
-    queries.template load<2>(p, work, factors(shared));
+    queries.template load<2>(p, work, own, factors(shared), [] {});
     auto* words = reinterpret_cast<std::uint32_t*>(shared + warp_index() * 16 * kDim) + lane_index();
     KEEL_UNROLLED for (int i = 0; i < kDim / 16; ++i) {
       KEEL_UNROLLED for (int r = 0; r < 2; ++r) words[r * 2 * kDim + i * 32] = queries.codes[i / 2][i % 2 * 2 + r];

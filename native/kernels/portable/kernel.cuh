@@ -22,9 +22,8 @@ class Block {
     const Loader<kVariant> ring(shared);
     __syncthreads();
 
-    if constexpr (kVariant.sparse) start_early(p, ring);
     // Loading Q takes nearly every register, so whatever the loop needs is worked out afterwards.
-    const Queries<kDim> queries = load_queries<kDim>(p, work_of<kVariant>(p, p.first_block + blockIdx.x));
+    const Queries<kDim> queries = start(p, ring);
     const Work work = work_of<kVariant>(p, p.first_block + ptx::block_index_again());
     Rows rows(p, work);
     TileIterator<kVariant> iterator(p, work);
@@ -80,17 +79,27 @@ class Block {
 
  private:
   // A sparse block is short, so all that it will wait for is started at once. So is Q for a block to come.
-  KEEL_DEVICE static void start_early(const Params& p, const Loader<kVariant>& ring) {
+  KEEL_DEVICE static Queries<kDim> start(const Params& p, const Loader<kVariant>& ring) {
     const Work work = work_of<kVariant>(p, p.first_block + blockIdx.x);
-    const Work later = p.sparse.jobs[p.first_block + min(blockIdx.x + p.sparse.wave_blocks, gridDim.x - 1)].work(p);
-    const Format format = kVariant.format;
-    if (threadIdx.x < kStatistics * kDim / 8)
-      ptx::prefetch_to_l1(format.statistics(p, work.local_head) + threadIdx.x * 8);
-    ptx::prefetch_to_l1(p.sparse.visits + work.first_word);
-    Queries<kDim>::prefetch(p, work);
-    Queries<kDim>::prefetch(p, later);
+    if constexpr (!kVariant.sparse) return load_queries<kDim>(p, work);
+    const Work later = later_work(p);
+    const float* statistics = Format(kVariant.format).statistics(p, work.local_head);
+    if (threadIdx.x < kStatistics * kDim / 8) ptx::prefetch_to_l1(statistics + threadIdx.x * 8);
+    const QueryRows own(p, work), coming(p, later);
     const Visit first = TileIterator<kVariant>(p, work).next();
-    if (first && ring.fills(uniform_warp_index(), 0)) ring.fill({}, format.tile(p, work.local_head, 0), first.tile);
+    if (first && ring.fills(uniform_warp_index(), 0))
+      ring.fill({}, Format(kVariant.format).tile(p, work.local_head, 0), first.tile);
+
+    // Two warps of a scheduler that start together want the same unit at the same time, for many tiles. So the second
+    // quantises its rows once the first has finished, under that one's first product.
+    const auto pass_turn = [](bool second) {
+      if (!KEEL_TURING && (uniform_warp_index() >= 4) == second) ptx::named_sync(1, kVariant.threads());
+    };
+    Queries<kDim> queries;
+    queries.template load<2>(p, work, own, statistics + kQueryCentre * kDim, [&] { pass_turn(true); });
+    pass_turn(false);
+    coming.prefetch<kDim>(p, later);
+    return queries;
   }
 };
 

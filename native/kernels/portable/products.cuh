@@ -13,8 +13,10 @@ namespace keel::portable {
 template <int kDim>
 KEEL_DEVICE Queries<kDim> load_queries(const Params& p, const Work& work) {
   Queries<kDim> queries;
-  queries.prefetch(p, work);
-  queries.template load<1>(p, work, Format{kDim, false}.statistics(p, work.local_head) + kQueryCentre * kDim);
+  const QueryRows rows(p, work);
+  rows.prefetch<kDim>(p, work);
+  queries.template load<1>(p, work, rows, Format{kDim, false}.statistics(p, work.local_head) + kQueryCentre * kDim,
+                           [] {});
   return queries;
 }
 

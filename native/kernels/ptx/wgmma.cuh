@@ -74,9 +74,4 @@ KEEL_DEVICE void wgmma_u8(int (&d)[kBands][4], const std::uint32_t (&a)[4], std:
   if constexpr (kBands == 16 && kAdd) KEEL_WGMMA_U8_128("+r", 1);
 }
 
-// A named barrier among `threads` threads. Barrier 0 is __syncthreads'.
-KEEL_DEVICE void named_sync(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
 }  // namespace keel::ptx

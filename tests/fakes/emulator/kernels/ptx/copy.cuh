@@ -17,6 +17,8 @@ inline std::uint32_t shared_address(const void* pointer) {
   return static_cast<const std::byte*>(pointer) - emulator::shared_origin();
 }
 
+inline void named_sync(int barrier, int threads) { emulator::barrier(barrier, threads, false); }
+
 inline void barrier_init(std::uint32_t barrier, std::uint16_t arrivals) {
   *emulator::shared_at<Barrier>(barrier) = {arrivals, arrivals, 0};
 }

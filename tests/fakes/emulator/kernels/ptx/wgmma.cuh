@@ -72,6 +72,4 @@ inline void wgmma_wait() {}
 template <class T>
 void pin(T& /*words*/) {}
 
-inline void named_sync(int barrier, int threads) { emulator::barrier(barrier, threads, false); }
-
 }  // namespace keel::ptx
