@@ -14,7 +14,7 @@ void run(std::string_view name, const Params& p) {
   static const std::map<std::string_view, void (*)(const Params&), std::less<>> kTwins = {
       {"statistics", gather_statistics}, {"pack", pack_tiles}, {"pack_precise", pack_tiles}, {"summarise", summarise},
       {"covariance", gather_covariances}, {"basis", find_bases}, {"project", project}, {"halve", halve},
-      {"halve_unit", halve_units}, {"draw", draw_pilots}, {"average", average_queries}, {"rank", rank_tiles},
+      {"subtree", halve_subtrees}, {"draw", draw_pilots}, {"average", average_queries}, {"rank", rank_tiles},
       {"pilot", run_pilot}, {"ladder", climb_ladders}, {"cut", choose_cuts}, {"select", select_tiles},
       {"block_mask", make_block_mask}, {"merge", merge}, {"pack_short", pack_tiles}, {"list_tiles", list_tiles},
       {"moments", gather_moments}, {"term", make_terms}};

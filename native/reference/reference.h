@@ -23,7 +23,7 @@ void gather_covariances(const Params& p);
 void find_bases(const Params& p);
 void project(const Params& p);
 void halve(const Params& p);
-void halve_units(const Params& p);
+void halve_subtrees(const Params& p);
 void draw_pilots(const Params& p);
 void summarise(const Params& p);
 void gather_moments(const Params& p);

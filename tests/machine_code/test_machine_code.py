@@ -83,7 +83,7 @@ def test_portable_kernels_fit_a_geforce_card(built):
 
 def test_kernels_fit_turing(built):
     """There a launch gets at most 56 KB of dynamic shared memory, out of 64."""
-    dynamic = [name for name in built.resources if name in (*ATTENTION, *ROUTING) or "halve" in name]
+    dynamic = [name for name in built.resources if name in (*ATTENTION, *ROUTING, "keel_halve", "keel_subtree")]
     sizes = {
         name: sass.static_shared_bytes(usages["sm_75"], "sm_75") + (56 * 1024 if name in dynamic else 0)
         for name, usages in built.resources.items()

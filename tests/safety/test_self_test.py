@@ -72,6 +72,7 @@ def test_a_faulty_kernel_is_refused_alone_and_never_launched_again(gpu, kernels,
         ("moments_64", "idle", "first-order term"),
         ("rank_64", "reversed", ""),
         ("cut", "optimistic", "estimated an error of 0."),
+        ("subtree", "idle", ""),
         ("halve", "large", "CUDA error 701"),
     ],
 )

@@ -1,6 +1,5 @@
-// The twins of kernels/select/group/axis.cuh, halve.cuh and unit.cuh.
+// The twins of kernels/select/group/halve.cuh and subtree.cuh.
 #include <algorithm>
-#include <bit>
 #include <numeric>
 #include <vector>
 
@@ -48,18 +47,17 @@ Vector widest_direction(const std::vector<Vector>& sample, int rounds) {
   return best;
 }
 
-void split(const Params& p, const RowList& list, const Node& node) {
-  if (node.left == 0) return;
+void split(const Params& p, const RowList& list, const Node& node, const Sample& drawn) {
   const Features* features = p.sparse.features + list.offset;
-  std::vector<Vector> sample(Node::sample(node.size));
+  std::vector<Vector> sample(drawn.count);
   Vector mean{};
   for (int i = 0; i < std::ssize(sample); ++i) {
-    sample[i] = vector_of(features[list.order(p)[node.sampled(i)]]);
+    sample[i] = vector_of(features[list.order(p)[drawn.position(i)]]);
     for (int j = 0; j < kFeatures; ++j) mean[j] += sample[i][j] / static_cast<float>(sample.size());
   }
   for (Vector& row : sample) std::ranges::transform(row, mean, row.begin(), std::minus{});
 
-  Vector axis = widest_direction(sample, node.rounds());
+  Vector axis = widest_direction(sample, drawn.rounds);
   const float inverse = factor_for(std::sqrt(dot(axis, axis)), 1);
   for (float& x : axis) x = rounded(x * inverse * kLargestCode);
   const float centre = dot(axis, mean);
@@ -71,7 +69,7 @@ void split(const Params& p, const RowList& list, const Node& node) {
   std::array<int, kBins> histogram{};
   for (const std::uint32_t row : rows) ++histogram.at(bin(row));
   std::uint32_t median = 0;
-  int ties = node.left;
+  int ties = node.left();
   while (ties > histogram.at(median)) ties -= histogram.at(median++);
   std::array<std::vector<std::uint32_t>, 2> sides;
   for (const std::uint32_t row : rows) {
@@ -81,24 +79,10 @@ void split(const Params& p, const RowList& list, const Node& node) {
   std::ranges::copy(sides[1], std::ranges::copy(sides[0], rows.begin()).out);
 }
 
-void measure_run(const Params& p, const RowList& list, int run) {
-  const int first = std::min(run * kRunKeys, list.rows);
-  const std::span<const std::uint32_t> rows(list.order(p) + first, std::min(kRunKeys, list.rows - first));
-  const float* logits = p.sparse.mean_query_logits + list.local_head * p.shape.keys;
-  float top = kLowestLogit;
-  for (const std::uint32_t row : rows) top = std::fmax(top, logits[row]);
-  Vector sum{};
-  float squares = 0;
-  float total = 0;
-  for (const std::uint32_t row : rows) {
-    const float weight = std::exp2(logits[row] - top);
-    const Vector features = vector_of(p.sparse.features[list.offset + row]);
-    for (int j = 0; j < kFeatures; ++j) sum[j] += weight * features[j];
-    squares += weight * dot(features, features);
-    total += weight;
-  }
-  p.sparse.variances[list.local_head * runs_of(p) + run] =
-      Projection(p, list.local_head).logit_variance((squares - dot(sum, sum) / total) / total);
+void split_all(const Params& p, const RowList& list, const Node& node) {  // NOLINT(misc-no-recursion)
+  if (!node.splits()) return;
+  split(p, list, node, node.piece == list.leaf ? Sample::in_unit(node) : Sample::in_subtree(node));
+  for (const bool right : {false, true}) split_all(p, list, node.half(right));
 }
 
 float square_distance(const Features& row, Vector from) {
@@ -106,48 +90,62 @@ float square_distance(const Features& row, Vector from) {
   return dot(from, from);
 }
 
-// A leaf's mean as ranking sees it: keys are weighted as in their summary, and queries sampled.
-Vector leaf_mean(const Params& p, const RowList& list, const Features* by_row, int leaf) {
-  std::vector<std::pair<std::uint32_t, float>> members;  // Rows, and the logs of their weights.
-  for (int i = 0; list.side == kQuerySide && i < kAveragedRows; ++i)
-    members.emplace_back(list.order(p)[averaged_position(list, leaf, i)], 0);
-  for (int i = leaf * kRunKeys; list.side == kKeySide && i < std::min((leaf + 1) * kRunKeys, list.rows); ++i)
-    members.emplace_back(list.order(p)[i],
-                         p.sparse.mean_query_logits[list.local_head * p.shape.keys + list.order(p)[i]]);
-  float top = kLowestLogit, total = 0;
-  for (const auto& [row, logit] : members) top = std::fmax(top, logit);
-  Vector mean{};
-  for (const auto& [row, logit] : members) {
-    const float weight = rounded(kLargestCode * std::exp2(logit - top));
-    for (int j = 0; j < kFeatures; ++j) mean[j] += weight * static_cast<float>(by_row[row].codes[j]);
-    total += weight;
+// A leaf's rows as ranking weighs them: keys as in their summary, and queries by a sample.
+std::vector<float> weights_of(const Params& p, const RowList& list, std::span<const std::uint32_t> rows) {
+  std::vector<float> weights(rows.size());
+  float top = kLowestLogit;
+  for (int i = 0; i < std::ssize(rows); ++i) {
+    const float sampled = i % (list.leaf / kAveragedRows) == 0 ? 0 : -kInfinity;
+    weights[i] = list.side == kKeySide ? p.sparse.mean_query_logits[list.local_head * p.shape.keys + rows[i]] : sampled;
+    top = std::fmax(top, weights[i]);
   }
-  for (float& x : mean) x = total > 0 ? rounded(x / total) : 0;
-  return mean;
+  for (float& weight : weights) weight = std::exp2(weight - top);
+  return weights;
+}
+
+std::span<const std::uint32_t> rows_of(const Params& p, const RowList& list, int first, int count) {
+  return {list.order(p) + std::min(first, list.rows), list.order(p) + std::min(first + count, list.rows)};
 }
 
 // Of a unit's rows from their leaves' means.
 std::vector<float> square_distances(const Params& p, const RowList& list, const Features* by_row, int unit) {
   std::vector<float> squares;
-  Vector mean{};
-  for (int i = unit * list.unit(); i < std::min((unit + 1) * list.unit(), list.rows); ++i) {
-    if (i % list.leaf == 0) mean = leaf_mean(p, list, by_row, i / list.leaf);
-    squares.push_back(square_distance(by_row[list.order(p)[i]], mean));
+  for (int leaf = unit * kLeaves; leaf < (unit + 1) * kLeaves; ++leaf) {
+    const auto rows = rows_of(p, list, leaf * list.leaf, list.leaf);
+    const std::vector<float> weights = weights_of(p, list, rows);
+    Vector mean{};
+    float total = 0;
+    for (std::size_t i = 0; i < rows.size(); ++i) {
+      const float weight = rounded(kLargestCode * weights[i]);
+      for (int j = 0; j < kFeatures; ++j) mean[j] += weight * static_cast<float>(by_row[rows[i]].codes[j]);
+      total += weight;
+    }
+    for (float& x : mean) x = total > 0 ? rounded(x / total) : 0;
+    for (const std::uint32_t row : rows) squares.push_back(square_distance(by_row[row], mean));
   }
   return squares;
 }
 
 void measure_unit(const Params& p, const RowList& list, int unit) {
-  const int first = unit * list.unit();
-  const std::span<const std::uint32_t> rows(list.order(p) + first, std::min(list.unit(), list.rows - first));
+  const auto rows = rows_of(p, list, unit * list.unit(), list.unit());
+  std::vector<float> squares = square_distances(p, list, p.sparse.features + list.offset, unit);
   if (list.side == kQuerySide) {
     float* scores = outlier_scores_of(p, list, unit);
-    std::ranges::transform(square_distances(p, list, p.sparse.features + list.offset, unit), scores,
-                           [&](float square) { return first < list.fixed ? 0 : outlier_score(square); });
+    std::ranges::transform(squares, scores,
+                           [&](float square) { return unit * list.unit() < list.fixed ? 0 : outlier_score(square); });
     scores[p.block_rows] = std::accumulate(scores, scores + rows.size(), 0.F);
   }
+  auto square = squares.begin();
+  for (int run = unit * kRunsPerTile; run < (unit + 1) * kRunsPerTile && list.side == kKeySide; ++run) {
+    float sum = 0, total = 0;
+    for (const float weight : weights_of(p, list, rows_of(p, list, run * kRunKeys, kRunKeys))) {
+      sum += weight * *square++;
+      total += weight;
+    }
+    p.sparse.variances[list.local_head * runs_of(p) + run] = Projection(p, list.local_head).logit_variance(sum / total);
+  }
   const Features* sketches = p.sparse.sketches + list.offset;
-  std::vector<float> squares = square_distances(p, list, sketches, unit);
+  squares = square_distances(p, list, sketches, unit);
   for (std::uint32_t& witness : std::span(list.witnesses(p, unit), kLeaves)) {
     witness = rows[std::ranges::max_element(squares) - squares.begin()];
     for (std::size_t i = 0; i < rows.size(); ++i)
@@ -160,20 +158,19 @@ void measure_unit(const Params& p, const RowList& list, int unit) {
 void halve(const Params& p) {
   for (std::uint32_t index = 0; index < RowList::count(p) << p.sparse.depth; ++index) {
     const RowList list(p, index >> p.sparse.depth);
-    split(p, list, list.node(p.sparse.depth, index));
+    const Node node = list.root().descend(p.sparse.depth, index);
+    if (p.sparse.depth < list.subtree_depth()) split(p, list, node, Sample::above_subtrees(node));
   }
 }
 
-void halve_units(const Params& p) {
+void halve_subtrees(const Params& p) {
   for (std::uint32_t index = 0; index < RowList::count(p); ++index) {
     const RowList list(p, index);
-    for (int unit = 0; unit < ceil_div(list.rows, list.unit()); ++unit) {
-      for (std::uint32_t node = 1; node < kLeaves; ++node) {
-        split(p, list, list.node_in_unit(unit, static_cast<int>(std::bit_width(node)) - 1, node));
-      }
-      measure_unit(p, list, unit);
+    for (std::uint32_t which = 0; which < 1U << list.subtree_depth(); ++which) split_all(p, list, list.subtree(which));
+    for (int first = 0; first < list.rows; first += list.unit()) {
+      if (first >= list.fixed) split_all(p, list, Node::of(first, std::min(first + list.unit(), list.rows), list.leaf));
+      measure_unit(p, list, first / list.unit());
     }
-    for (int run = 0; run < runs_of(p) && list.side == kKeySide; ++run) measure_run(p, list, run);
   }
 }
 

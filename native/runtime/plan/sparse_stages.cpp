@@ -6,14 +6,17 @@
 namespace keel::sparse {
 namespace {
 
-// For nodes of up to `rows` rows.
-LaunchShape halving_grid(std::int64_t nodes, int rows) {
+// For nodes no larger than this one.
+LaunchShape halving_grid(std::int64_t nodes, const Node& node) {
   // Measured. A large node's axis takes so long that it is best if all of them run at once.
-  const int rows_per_thread = rows > 4096 ? 18 : 9;
-  const int threads = std::min(ceil_div(rows, 32 * rows_per_thread) * 32, kMostHalveThreads);
-  const int sample = ceil_div(Node::sample(rows), 16) * 16 * kSampledRowBytes;
-  const int joining = threads > 32 ? std::min(threads / 32, kMostAxisWarps) * kAxisStarts * kFeatures * 2 : 0;
-  return grid(nodes, threads, false, std::max(sample + joining, threads / 32 * kBins * 4));
+  const int rows_per_thread = node.size > 4096 ? 18 : 9;
+  const int warps = std::min(ceil_div(node.size, 32 * rows_per_thread), kMostHalveThreads / 32);
+  return grid(nodes, 32 * warps, false, std::max(Sample::above_subtrees(node).count * kFeatures, warps * kBins * 4));
+}
+
+LaunchShape subtree_grid(std::int64_t subtrees, const Node& keys, const Node& queries) {
+  const auto bytes = [](const Node& node) { return node.pieces * (kBins * 4 + node.piece * (kFeatures + 2)); };
+  return grid(subtrees, 32 * std::max(keys.pieces, queries.pieces), false, std::max(bytes(keys), bytes(queries)));
 }
 
 // The group as a call of its own, with one batch entry, for a launch whose inputs lie in scratch.
@@ -132,14 +135,18 @@ void order_rows(const Params& p, bool largest_launches, const Launcher& launch) 
   launch({"group", "project", grid(lists * chunks, kGroupThreads), p.padded_dim}, p);
 
   // The first node at a depth is the largest.
-  for (Params level = p;; ++level.sparse.depth) {
+  const RowList keys(p, 0, kKeySide), queries(p, 0, kQuerySide);
+  for (Params level = p; level.sparse.depth < std::max(keys.subtree_depth(), queries.subtree_depth());
+       ++level.sparse.depth) {
     const int depth = level.sparse.depth;
-    const int rows =
-        std::max(RowList(p, 0, kKeySide).node(depth, 0).size, RowList(p, 0, kQuerySide).node(depth, 0).size);
-    if (rows == 0) break;
-    launch({"group", "halve", halving_grid(lists << depth, largest_launches && depth == 0 ? kMostRows : rows)}, level);
+    const int rows = std::max(keys.root().descend(depth, 0).size, queries.root().descend(depth, 0).size);
+    launch(
+        {"group", "halve", halving_grid(lists << depth, Node::of(0, largest_launches ? kMostRows : rows, kTileKeys))},
+        level);
   }
-  launch({"group", "halve_unit", grid(lists * units_of(p), 32, false, kUnitSampleBytes + p.block_rows * kUnitRowBytes)},
+  const Node held = largest_launches ? Node::of(0, kSubtreeRows, kTileKeys) : keys.subtree(0);
+  launch({"group", "subtree",
+          subtree_grid(lists * std::max(keys.subtrees(), queries.subtrees()), held, queries.subtree(0))},
          p);
   launch({"group", "draw", grid(std::int64_t{p.group_heads} * p.sparse.pilot_rounds, p.sparse.pilot_size)}, p);
 }

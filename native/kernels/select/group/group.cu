@@ -1,7 +1,8 @@
 // The kernels that put like rows together.
 #include "kernels/select/group/basis.cuh"
+#include "kernels/select/group/halve.cuh"
 #include "kernels/select/group/project.cuh"
-#include "kernels/select/group/unit.cuh"
+#include "kernels/select/group/subtree.cuh"
 #include "kernels/select/route/routing.h"
 
 using namespace keel::sparse;
@@ -14,5 +15,5 @@ using namespace keel::sparse;
 KEEL_GROUP_KERNELS(64)
 KEEL_GROUP_KERNELS(128)
 KEEL_KERNEL(halve, kMostHalveThreads, 1, halve(p))
-KEEL_KERNEL(halve_unit, 64, 10, halve_unit(p))  // For 20 blocks of 32 threads, which is more than sm_86 accepts.
+KEEL_KERNEL(subtree, kSubtreeThreads, 3, halve_subtree(p))
 KEEL_KERNEL(draw, 512, 1, draw_pilot(p, blockIdx.x, static_cast<int>(threadIdx.x)))

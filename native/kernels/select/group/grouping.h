@@ -13,7 +13,7 @@ constexpr int kRunKeys = 32;  // Keys that one summary stands for.
 constexpr int kRunsPerTile = kTileKeys / kRunKeys;
 constexpr int kLeaves = 4;  // In a tile, where they are the runs, and in a block of queries.
 constexpr int kAveragedRows = 8;
-constexpr int kLargestUnit = 192;  // Of the rows in a tile or a block.
+constexpr int kLargestUnit = 192;  // The rows in a Hopper block. Others have as many as a tile.
 constexpr int kMostRows = 1 << 21;
 
 constexpr int kFeatures = 32;
@@ -24,14 +24,14 @@ constexpr float kPivotShift = 2e-3F;   // Of a Gram matrix's diagonal, to outwei
 constexpr float kFeatureRange = 6;     // In RMS.
 
 constexpr int kAxisStarts = 16;  // Two-means is run from this many rows, and the widest split wins.
-constexpr int kMostAxisWarps = 8;
 constexpr int kBins = 256;
 constexpr float kBinsPerDeviation = 80;  // A median is within one mean absolute deviation of the mean.
 
 constexpr int kGroupThreads = 256;
 constexpr int kProjectRows = 512;  // For each block.
 constexpr int kMostHalveThreads = 1024;
-constexpr int kSampledRowBytes = 80;  // Features in float16, padded against bank conflicts.
+constexpr int kSubtreeRows = 1152;  // Two blocks that hold as many fit a GeForce multiprocessor.
+constexpr int kSubtreeThreads = kSubtreeRows / kTileKeys * 32;
 
 enum Side : std::uint8_t { kKeySide, kQuerySide, kSides };
 
@@ -122,29 +122,49 @@ KEEL_HOST_DEVICE std::int64_t ordered_rows(const Params& p) { return p.shape.key
 KEEL_HOST_DEVICE std::int64_t leaves_of(const Params& p) { return (std::int64_t{p.tiles} + p.row_blocks) * kLeaves; }
 KEEL_HOST_DEVICE std::int64_t runs_of(const Params& p) { return std::int64_t{p.tiles} * kRunsPerTile; }
 
-// Positions in a list, which are split into two nodes unless they are one leaf.
+// Positions in a list, in pieces of which only the last may be short. A node of several splits into two.
 struct Node {
-  int first = 0;
-  int size = 0;
-  int left = 0;  // Zero for no split.
+  int first;
+  int size;
+  int pieces;
+  int piece;
 
-  // The rows from which the axis is found, and the rounds of two-means. Large nodes are few, and matter most.
-  KEEL_HOST_DEVICE static constexpr int sample(int size) {
-    if (size < 1024) return size < 64 ? size : 64;
-    constexpr int kMost = 512;  // What fits Turing's shared memory.
-    return size < 8 * kMost ? size / 8 : kMost;
+  KEEL_HOST_DEVICE static Node of(int first, int end, int piece) {
+    return first < end ? Node{first, end - first, ceil_div(end - first, piece), piece} : Node{first, 0, 0, piece};
   }
-  KEEL_HOST_DEVICE int rounds() const { return size >= 2048 ? 3 : (size > kLargestUnit ? 2 : 1); }
-  KEEL_HOST_DEVICE int sampled(int index) const {
-    // In fixed point, since a division would cost more than the row's load.
-    const auto step = static_cast<std::uint32_t>(size) * 256 / static_cast<std::uint32_t>(sample(size));
-    return first + static_cast<int>(index * step / 256);
+
+  KEEL_HOST_DEVICE bool splits() const { return pieces > 1; }
+  KEEL_HOST_DEVICE int left() const { return splits() ? (pieces + 1) / 2 * piece : size; }
+  KEEL_HOST_DEVICE Node half(bool right) const {
+    return right ? Node{first + left(), size - left(), pieces / 2, piece}
+                 : Node{first, left(), (pieces + 1) / 2, piece};
+  }
+  // The node `depth` levels down, by the last bits of `index`.
+  KEEL_HOST_DEVICE Node descend(int depth, std::uint32_t index) const {
+    Node node = *this;
+    for (int bit = depth - 1; bit >= 0; --bit) node = node.half((index >> bit & 1U) != 0);
+    return node;
   }
 };
 
-// A unit's shared memory holds a sample, and then the features and two words for each row.
-constexpr int kUnitSampleBytes = Node::sample(kLargestUnit) * kSampledRowBytes;
-constexpr int kUnitRowBytes = sizeof(Features) + 8;
+// The rows from which a node's axis is found, and the rounds of two-means. Large nodes are few, and matter most.
+struct Sample {
+  int count;  // A multiple of 64.
+  int rounds;
+  int first;
+  std::uint32_t step;  // In 256ths, since a division would cost more than a row's load.
+
+  KEEL_HOST_DEVICE Sample(const Node& node, int rows, int turns)
+      : count(rows), rounds(turns), first(node.first), step(static_cast<std::uint32_t>(node.size) * 256 / rows) {}
+
+  KEEL_HOST_DEVICE static Sample in_unit(const Node& node) { return {node, 64, 1}; }
+  KEEL_HOST_DEVICE static Sample in_subtree(const Node& node) { return {node, 128, 3}; }
+  KEEL_HOST_DEVICE static Sample above_subtrees(const Node& node) {
+    return {node, node.size < 4096 ? node.size / 512 * 64 : 512, 3};
+  }
+
+  KEEL_HOST_DEVICE int position(int index) const { return first + static_cast<int>(index * step / 256); }
+};
 
 // The rows that are ordered together: a head's keys, or its queries.
 struct RowList {
@@ -182,28 +202,24 @@ struct RowList {
     return side == kKeySide ? head.row(p, p.k, index) : p.q.row(head.batch, head.index, index);
   }
 
-  // The `index`th node at `depth` of the tree that ends in single units.
-  KEEL_HOST_DEVICE Node node(int depth, std::uint32_t index) const {
-    return descend(fixed, rows, unit(), depth, index);
-  }
-  // The same in the tree from one unit to its leaves.
-  KEEL_HOST_DEVICE Node node_in_unit(int which, int depth, std::uint32_t index) const {
-    const int first = which * unit();
-    return first < fixed ? Node{} : descend(first, first + unit() < rows ? first + unit() : rows, leaf, depth, index);
-  }
+  // Of the tree that ends in single units. Each of those is the root of one that ends in leaves.
+  KEEL_HOST_DEVICE Node root() const { return Node::of(fixed, rows, unit()); }
 
- private:
-  KEEL_HOST_DEVICE static Node descend(int first, int end, int piece, int depth, std::uint32_t index) {
-    int pieces = first < end ? ceil_div(end - first, piece) : 0;
-    for (int bit = depth - 1; bit >= 0 && pieces > 1; --bit) {
-      const int left = (pieces + 1) / 2;
-      const bool right = (index >> bit & 1U) != 0;
-      first += right ? left * piece : 0;
-      pieces = right ? pieces - left : left;
-    }
-    if (pieces < 2) return {};
-    return {first, pieces * piece < end - first ? pieces * piece : end - first, (pieces + 1) / 2 * piece};
+  // Where its nodes fit shared memory.
+  KEEL_HOST_DEVICE int subtree_depth() const {
+    int depth = 0;
+    for (Node node = root(); node.size > kSubtreeRows; node = node.half(false)) ++depth;
+    return depth;
   }
+  // The nodes at that depth, of which the first is the largest, and then the exact units, as many at a time as it has.
+  KEEL_HOST_DEVICE Node subtree(std::uint32_t index) const {
+    const int depth = subtree_depth(), past = static_cast<int>(index) - (1 << depth);
+    const Node node = root().descend(depth, past < 0 ? index : 0);
+    if (past < 0) return node;
+    const int first = past * node.pieces * unit(), end = first + node.pieces * unit();
+    return Node::of(first, end < fixed ? end : fixed, unit());
+  }
+  KEEL_HOST_DEVICE int subtrees() const { return (1 << subtree_depth()) + ceil_div(fixed / unit(), subtree(0).pieces); }
 };
 
 // A leaf's queries are alike, so a few spread over it give their mean. Past the end, the last query counts again.
