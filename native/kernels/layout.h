@@ -16,21 +16,27 @@ constexpr int kMergeThreads = 128;  // A warp for each row.
 
 // Each head's terms for its channels. See pack/factors.h.
 enum Statistic : std::uint8_t {
+  // The packer's.
+  kKeyFactor,    // Balances the channel, and gives it the rotation's sign.
+  kKeyShift,     // Added after that, it centres the key.
+  kKeyLogit,     // From such a key to the mean query's logit, in log2 units.
+  kValueFactor,  // One over `kValueScale`.
+  // And what it needs for summaries.
   kKeyMean,
-  kQueryMean,
-  kQueryCentre,  // What is subtracted from Q: its mean, or zeros.
-  kQueryFactor,  // Balances the channel, and gives it the rotation's sign.
-  kKeyFactor,    // One over that.
   kValueScale,   // The channel's RMS.
-  kValueFactor,  // One over that.
-  kQuerySize,    // One number for all channels: the RMS of the balanced Q.
-  kQueryAxis,    // Q's principal axis, as long as its farthest row's distance from the mean.
-  kAxisSize,     // One number for all channels: that length, over a typical row's distance.
-  // Only a sparse call uses the rest.
-  kQueryRoot,  // The square root of the channel's size.
-  kKeyRoot,
   kValueMean,    // Over the average channel's RMS.
   kValueWeight,  // The channel's RMS over the average channel's.
+  // Each of these three is one number for all channels.
+  kCentred,    // 1 if Q's mean is subtracted, or 0.
+  kQuerySize,  // The RMS of the balanced Q.
+  kAxisSize,   // The length of `kQueryAxis`, over a typical row's distance.
+
+  kQueryCentre,  // What is subtracted from Q: its mean, or zeros.
+  kQueryFactor,  // One over `kKeyFactor`.
+  kQueryMean,
+  kQueryAxis,  // Q's principal axis, as long as its farthest row's distance from the mean.
+  kQueryRoot,  // The square root of the channel's size.
+  kKeyRoot,
   kStatistics,
 };
 
@@ -101,6 +107,11 @@ struct Format {
 };
 
 KEEL_HOST_DEVICE constexpr Format format_of(const Params& p) { return {p.padded_dim, p.precise, p.tile_keys < 128}; }
+
+// Of the tiles that a sparse call adds, only those of summaries do. See pack/summaries.h.
+KEEL_HOST_DEVICE bool has_values(const Params& p, int tile) {
+  return !p.packs_summaries || (tile > 0 && 2 * tile < p.tiles);
+}
 
 // One of the group's query heads, in the caller's terms. Each has its own packed K and V, even under GQA, since those
 // depend on its queries.

@@ -97,15 +97,9 @@ namespace sparse {
 
 struct Outcome;
 struct Features;
-struct Probe;
+struct Sketch;
 struct Pilot;
 struct Job;
-
-// Keys that a sparse call makes, and packs like the caller's.
-struct KeyList {
-  float* keys = nullptr;    // [heads][count][padded dim]
-  float* biases = nullptr;  // [heads][count]
-};
 
 // What the stages of a sparse call hand to each other. See select/route/routing.h.
 struct Routing {
@@ -137,16 +131,14 @@ struct Routing {
   float* outlier_scores = nullptr;     // [heads][row blocks][block rows, and then their sum]
 
   // For the group.
-  KeyList summaries;                    // One for each run.
-  float* summary_values = nullptr;      // [heads][runs][padded dim]
-  KeyList witnesses;                    // One for each run.
+  float* added_rows = nullptr;          // [heads], each an AddedRows.
   float* moments = nullptr;             // [heads][kMomentParts], each a Moment.
-  KeyList first_order;                  // One for each channel.
   float* risks = nullptr;               // [heads][runs]. Zero for a run that is hidden.
   float* ranking_rows = nullptr;        // [heads][row blocks][kRankingRows][padded dim]
   std::uint8_t* levels = nullptr;       // [heads][row blocks][tiles]
   std::uint32_t* histograms = nullptr;  // [heads][kLevels]
-  Probe* probes = nullptr;              // [heads][pilot size][tiles in full, the same summarised, the term]
+  float* probe_masses = nullptr;        // [heads][pilot size][tiles in full, the same summarised, the term]
+  Sketch* probe_sketches = nullptr;     // The same.
   float* ladders = nullptr;             // [heads][pilot size][without the term, with it][kLevels]
   std::uint32_t* visits = nullptr;      // [heads][row blocks][visit words]
   Job* jobs = nullptr;                  // [heads * row blocks], in the order of their launch.
@@ -182,7 +174,7 @@ struct Params {
   std::uint32_t group_heads = 0;
   std::uint32_t first_block = 0;
   std::uint32_t blocks = 0;
-  bool packs_summaries = false;
+  bool packs_summaries = false;   // And the other tiles that a sparse call adds.
   bool beside_attention = false;  // These heads are packed while attention runs on others.
   bool folds_biases = false;      // The attention kernel reads `kFractions`.
 

@@ -155,6 +155,16 @@ struct Row {
   KEEL_DEVICE void multiply(const float* terms) {
     apply(terms, [](float a, float b) { return a * b; });
   }
+  KEEL_DEVICE void multiply_add(const float* factors, const float* terms) {
+    KEEL_UNROLLED for (int i = 0; i < kSize; i += 4) {
+      const float4 a = *reinterpret_cast<const float4*>(factors + channel(i));
+      const float4 b = *reinterpret_cast<const float4*>(terms + channel(i));
+      x[i] = fmaf(x[i], a.x, b.x);
+      x[i + 1] = fmaf(x[i + 1], a.y, b.y);
+      x[i + 2] = fmaf(x[i + 2], a.z, b.z);
+      x[i + 3] = fmaf(x[i + 3], a.w, b.w);
+    }
+  }
   KEEL_DEVICE void subtract(const float* terms) {
     apply(terms, [](float a, float b) { return a - b; });
   }

@@ -39,7 +39,13 @@ KEEL_HOST_DEVICE To same_bits(From from) {
 KEEL_HOST_DEVICE bool is_finite(float x) { return fabsf(x) < kInfinity; }
 
 // The factor that takes `peak` to `code`. What is too small to invert becomes zero.
-KEEL_HOST_DEVICE float factor_for(float peak, float code) { return peak > 1e-36F ? code / peak : 0; }
+KEEL_HOST_DEVICE float factor_for(float peak, float code) {
+#if defined(__CUDACC__) && defined(__CUDA_ARCH__)
+  return peak > 1e-36F ? __fdividef(code / 4, peak / 4) : 0;  // Within two ulps, for divisors up to 2^126.
+#else
+  return peak > 1e-36F ? code / peak : 0;
+#endif
+}
 
 // An additive mask's entry in log2 units. Fill values, the type's lowest number or a quarter of it, hide the key.
 KEEL_HOST_DEVICE float mask_bias(float entry, DType dtype) {

@@ -51,10 +51,10 @@ void summarise_run(const Params& p, const RowList& list, int run) {
       spread += weight * distance * distance;
     }
   }
-  const std::int64_t index = list.local_head * runs_of(p) + run;
-  std::copy_n(mean.key.begin(), dim, p.sparse.summaries.keys + index * dim);
-  std::copy_n(mean.value.begin(), dim, p.sparse.summary_values + index * dim);
-  finish_summary(p, index, top, total, mean.dot, spread);
+  const AddedRows added(p, list.local_head);
+  std::copy_n(mean.key.begin(), dim, added.key(AddedRows::summary(run)));
+  std::copy_n(mean.value.begin(), dim, added.value(AddedRows::summary(run)));
+  finish_summary(p, list.local_head, run, top, total, mean.dot, spread);
 }
 
 void add_to_moment(const Params& p, const RowList& list, int position, const Moment& moment) {
@@ -64,18 +64,19 @@ void add_to_moment(const Params& p, const RowList& list, int position, const Mom
   const float bias = key_bias(p, head, row);
   if (bias == -kInfinity) return;
   const float* statistics = format_of(p).statistics(p, list.local_head);
-  const std::int64_t run = list.local_head * runs_of(p) + position / kRunKeys;
+  const AddedRows added(p, list.local_head);
+  const int summary = AddedRows::summary(position / kRunKeys);
   Row key = load_row(list.row(p, row), p.k, p.shape.dim);
   const Row value = load_row(head.row(p, p.v, row), p.v, p.shape.dim);
   float dot = 0;
   for (int c = 0; c < dim; ++c) {
-    key[c] -= p.sparse.summaries.keys[run * dim + c];
+    key[c] -= added.key(summary)[c];
     dot += key[c] * statistics[kQueryMean * dim + c];
   }
-  const float weight = moment_weight(p, run, dot * (p.scale * kLog2E) + bias);
+  const float weight = moment_weight(dot * (p.scale * kLog2E) + bias, *added.bias(summary));
   *moment.weight += weight;
   for (int a = 0; a < dim; ++a) {
-    const float own = weight * (value[a] - p.sparse.summary_values[run * dim + a]) * statistics[kValueFactor * dim + a];
+    const float own = weight * (value[a] - added.value(summary)[a]) * statistics[kValueFactor * dim + a];
     for (int b = 0; b < dim; ++b) moment.products[a * dim + b] += own * key[b];
   }
 }
@@ -104,20 +105,22 @@ void make_terms(const Params& p) {
   const int dim = p.padded_dim;
   for (std::int64_t index = 0; index < std::int64_t{p.group_heads} * dim; ++index) {
     const float* statistics = format_of(p).statistics(p, index / dim);
+    const AddedRows added(p, index / dim);
+    const int key = static_cast<int>(index % dim);
     Row sums{};
     float weight = 0;
     for (int part = 0; part < kMomentParts; ++part) {
       const Moment moment(p, index / dim, part);
       weight += *moment.weight;
-      for (int c = 0; c < dim; ++c) sums[c] += moment.products[term_channel(static_cast<int>(index % dim)) * dim + c];
+      for (int c = 0; c < dim; ++c) sums[c] += moment.products[term_channel(key) * dim + c];
     }
     float dot = 0;
     for (int c = 0; c < dim; ++c) {
       const float x = sums[c] * factor_for(weight, kLn2);
-      p.sparse.first_order.keys[index * dim + c] = x + statistics[kKeyMean * dim + c];
+      added.key(key)[c] = x + statistics[kKeyMean * dim + c];
       dot += x * statistics[kQueryMean * dim + c];
     }
-    p.sparse.first_order.biases[index] = -dot * p.scale;
+    *added.bias(key) = -dot * p.scale;
   }
 }
 
@@ -126,6 +129,8 @@ void average_queries(const Params& p) {
   for (std::uint32_t head = 0; head < p.group_heads; ++head) {
     const RowList queries(p, head, kQuerySide), keys(p, head, kKeySide);
     std::fill_n(p.sparse.histograms + std::size_t{head} * kLevels, kLevels, 0);
+    const AddedRows added(p, head);
+    for (int i = 0; i < kTileKeys; ++i) added.hide_padding(i);
     for (int leaf = 0; leaf < static_cast<int>(p.row_blocks) * kLeaves; ++leaf) {
       Row sum{};
       for (int i = 0; i < kAveragedRows; ++i) {
@@ -143,8 +148,8 @@ void average_queries(const Params& p) {
       const std::uint32_t row = keys.witnesses(p, 0)[run];
       const float bias = key_bias(p, Head(p, head), row);
       const Row witness = load_row(bias != -kInfinity ? keys.row(p, row) : nullptr, p.k, p.shape.dim);
-      std::copy_n(witness.begin(), dim, p.sparse.witnesses.keys + (head * runs_of(p) + run) * dim);
-      p.sparse.witnesses.biases[head * runs_of(p) + run] = bias * kLn2;
+      std::copy_n(witness.begin(), dim, added.key(added.witness(run)));
+      *added.bias(added.witness(run)) = bias * kLn2;
     }
   }
 }

@@ -17,13 +17,13 @@ class TilePacker {
         format_(format_of(p)),
         head_(p, head),
         statistics_(format_.statistics(p, head)),
+        centred_(statistic(kCentred, 0) != 0),
         rows_(p.tile_keys),
         peaks_(p.tile_keys),
         biases_(p.tile_keys),
         logits_(p.tile_keys),
         apart_(p.tile_keys) {
     for (int c = 0; c < format_.dim; ++c) {
-      centred_ |= statistic(kQueryCentre, c) != 0;
       axes_[0][c] = statistic(kQueryAxis, c) * statistic(kQueryFactor, c);
       axes_[1][c] = (statistic(kQueryMean, c) - statistic(kQueryCentre, c)) * statistic(kQueryFactor, c);
     }
@@ -71,13 +71,13 @@ class TilePacker {
 
   // Loads and transforms the visible rows. One that is not finite becomes zeros with a NaN bias.
   template <class Transform>
-  Spread survey(const View& view, Transform transform) {
+  Spread survey(const View& view, bool there, Transform transform) {
     for (int key = 0; key < p_.tile_keys; ++key) {
       Row& row = rows_[key];
       row = {};
       peaks_[key] = -1;
       if (!(biases_[key] > -kInfinity)) continue;
-      row = load_row(head_.row(p_, view, row_of(key)), view, p_.shape.dim);
+      row = load_row(there ? head_.row(p_, view, row_of(key)) : nullptr, view, p_.shape.dim);
       const std::span<float> used(row.data(), format_.dim);
       transform(used, key);
       if (const float size = peak(used); is_finite(size)) {
@@ -98,12 +98,11 @@ class TilePacker {
   }
 
   void pack_keys() {
-    const Spread spread = survey(p_.k, [&](std::span<float> row, int key) {
+    const Spread spread = survey(p_.k, true, [&](std::span<float> row, int key) {
       logits_[key] = biases_[key];
       for (int c = 0; c < format_.dim; ++c) {
-        row[c] -= statistic(kKeyMean, c);
-        logits_[key] += row[c] * (statistic(kQueryMean, c) * (p_.scale * kLog2E));
-        row[c] *= statistic(kKeyFactor, c);
+        row[c] = (row[c] - statistic(kKeyMean, c)) * statistic(kKeyFactor, c);
+        logits_[key] += row[c] * statistic(kKeyLogit, c);
       }
       if (centred_) biases_[key] = logits_[key];
       rotate(row);
@@ -147,7 +146,8 @@ class TilePacker {
   }
 
   void pack_values() {
-    const Spread spread = survey(p_.v, [&](std::span<float> row, int /*key*/) {
+    const bool there = has_values(p_, static_cast<int>(first_key_ / p_.tile_keys));
+    const Spread spread = survey(p_.v, there, [&](std::span<float> row, int /*key*/) {
       for (int c = 0; c < format_.dim; ++c) row[c] *= statistic(kValueFactor, c);
     });
     const std::vector<float> weights = mean_query_weights();
@@ -178,9 +178,9 @@ class TilePacker {
   Format format_;
   Head head_;
   const float* statistics_;
+  bool centred_;  // The queries are, so their mean's logits go into the biases.
   std::byte* tile_ = nullptr;
   std::int64_t first_key_ = 0;
-  bool centred_ = false;  // The queries are, so their mean's logits go into the biases.
   std::array<Row, 2> axes_{};
   float gain_ = 0;  // Of those.
   TileHeader header_{};

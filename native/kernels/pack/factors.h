@@ -28,8 +28,13 @@ KEEL_HOST_DEVICE void write_score_factors(const Params& p, const Moments* querie
   put(kKeyMean, keys[c].mean);
   put(kQueryMean, queries[c].mean);
   put(kQueryCentre, centre ? queries[c].mean : 0);
-  put(kQueryFactor, rotation_sign(c) * sqrtf(key) / sqrtf(query));
-  put(kKeyFactor, rotation_sign(c) * sqrtf(query) / sqrtf(key));
+  put(kCentred, centre ? 1 : 0);
+  const float query_factor = rotation_sign(c) * sqrtf(key) / sqrtf(query);
+  const float key_factor = rotation_sign(c) * sqrtf(query) / sqrtf(key);
+  put(kQueryFactor, query_factor);
+  put(kKeyFactor, key_factor);
+  put(kKeyShift, -keys[c].mean * key_factor);
+  put(kKeyLogit, queries[c].mean * query_factor * (p.scale * kLog2E));
   put(kQuerySize, sqrtf(centre ? centred : whole));
   put(kQueryRoot, sqrtf(query));
   put(kKeyRoot, sqrtf(key));

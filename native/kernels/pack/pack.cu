@@ -18,7 +18,7 @@ KEEL_PACK_KERNELS(256, 2)
 #define KEEL_SUMMARY_KERNELS(dim)                                              \
   KEEL_KERNEL(summarise_##dim, 2 * sparse::kTileKeys, 2,                       \
               pack::TilePacker<dim, false, sparse::Summariser<dim>>(p).pack()) \
-  KEEL_KERNEL(moments_##dim, 2 * dim, 1, sparse::gather_moment<dim>(p))        \
+  KEEL_KERNEL(moments_##dim, 2 * dim, 2, sparse::gather_moment<dim>(p))        \
   KEEL_KERNEL(term_##dim, sparse::kTermThreads, 1, sparse::make_term<dim>(p))
 
 KEEL_SUMMARY_KERNELS(64)

@@ -11,24 +11,23 @@ namespace keel::sparse {
 template <int kDim>
 class Summariser {
  public:
+  static constexpr int kStaged = kValueWeight + 1;
+  using Staged = float[kStaged][kDim];
+
   KEEL_DEVICE Summariser(const Params& p, std::uint32_t head, std::uint32_t tile)
-      : p_(p),
-        run_(head * runs_of(p) + std::int64_t{tile} * kRunsPerTile + warp_index() / 2),
-        order_(p.sparse.orders + head * ordered_rows(p)) {
-    // The packer synchronises the block before it shows any row.
-    const auto* statistics = reinterpret_cast<const float4*>(Format{kDim, false}.statistics(p, head));
-    for (int i = static_cast<int>(threadIdx.x); i < kStatistics * kDim / 4; i += 2 * kTileKeys) {
-      reinterpret_cast<float4*>(statistic(kKeyMean))[i] = statistics[i];
-    }
-    ptx::prefetch_to_l1(p.sparse.variances + run_);
+      : p_(p), order_(p.sparse.orders + head * ordered_rows(p)) {
+    ptx::prefetch_to_l1(p.sparse.variances + head * runs_of(p) + tile * kRunsPerTile);
+    // For a block to come.
+    const std::int64_t later = (tile + 4 * p.sparse.wave_blocks / p.group_heads) * kTileKeys + threadIdx.x * 32;
+    if (threadIdx.x < kRunsPerTile && later < p.shape.keys) ptx::prefetch_to_l2(order_ + later);
   }
 
-  KEEL_DEVICE std::int64_t row(std::int64_t position) const {
+  KEEL_DEVICE std::uint32_t row(std::uint32_t position) const {
     return position < p_.shape.keys ? order_[position] : position;
   }
 
   // `dots` are the keys' products with the mean query, and `biases` the mask's.
-  KEEL_DEVICE void see_keys(Row<kDim> (&centred)[2], const float (&dots)[2], const float (&biases)[2]) {
+  KEEL_DEVICE void see_keys(Row<kDim> (&balanced)[2], const float (&dots)[2], const float (&biases)[2]) {
     const float top = fmaxf(warp_max(fmaxf(dots[0] + biases[0], dots[1] + biases[1]), 4), kLowestLogit);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) weights_[r] = ptx::exp2(dots[r] + biases[r] - top);
     const float total = warp_sum(weights_[0] + weights_[1], 4);
@@ -39,14 +38,14 @@ class Summariser {
       half.total = total;
       half.dot = dot;
     }
-    add_up(centred, half.key);
+    add_up(balanced, half.key);
   }
 
-  KEEL_DEVICE void see_values(Row<kDim> (&scaled)[2]) {
+  KEEL_DEVICE void see_values(Row<kDim> (&scaled)[2], const Staged& statistics) {
     float squares[2] = {};
     KEEL_UNROLLED for (int i = 0; i < Row<kDim>::kSize; i += 4) {
-      const float4 mean = *reinterpret_cast<const float4*>(statistic(kValueMean) + Row<kDim>::channel(i));
-      const float4 weight = *reinterpret_cast<const float4*>(statistic(kValueWeight) + Row<kDim>::channel(i));
+      const float4 mean = *reinterpret_cast<const float4*>(statistics[kValueMean] + Row<kDim>::channel(i));
+      const float4 weight = *reinterpret_cast<const float4*>(statistics[kValueWeight] + Row<kDim>::channel(i));
       KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
         const float* x = scaled[r].x + i;
         const float distances[4] = {fmaf(x[0], weight.x, -mean.x), fmaf(x[1], weight.y, -mean.y),
@@ -61,7 +60,9 @@ class Summariser {
   }
 
   // The packer has synchronised the block since it showed the values.
-  KEEL_DEVICE void finish() const {
+  KEEL_DEVICE void finish(std::uint32_t head, std::uint32_t tile, const Staged& statistics) const {
+    const AddedRows added(p_, head);
+    const int run = static_cast<int>(tile) * kRunsPerTile + warp_index() / 2;
     const Half& a = halves()[warp_index() / 2 * 2];
     const Half& b = (&a)[1];
     const float top = fmaxf(a.top, b.top);
@@ -70,10 +71,11 @@ class Summariser {
     const float inverse = total == 0 ? 0 : __fdividef(1, total);
     const auto mean = [&](float x, float y) { return (x * first + y * second) * inverse; };
     KEEL_UNROLLED for (int c = static_cast<int>(threadIdx.x % 64); c < kDim; c += 64) {
-      p_.sparse.summaries.keys[run_ * kDim + c] = mean(a.key[c], b.key[c]) + statistic(kKeyMean)[c];
-      p_.sparse.summary_values[run_ * kDim + c] = mean(a.value[c], b.value[c]) * statistic(kValueScale)[c];
+      added.key(added.summary(run))[c] =
+          __fdividef(mean(a.key[c], b.key[c]), statistics[kKeyFactor][c]) + statistics[kKeyMean][c];
+      added.value(added.summary(run))[c] = mean(a.value[c], b.value[c]) * statistics[kValueScale][c];
     }
-    if (threadIdx.x % 64 == 0) finish_summary(p_, run_, top, total, mean(a.dot, b.dot), mean(a.spread, b.spread));
+    if (threadIdx.x % 64 == 0) finish_summary(p_, head, run, top, total, mean(a.dot, b.dot), mean(a.spread, b.spread));
   }
 
  private:
@@ -92,20 +94,17 @@ class Summariser {
     return all;
   }
 
-  KEEL_DEVICE static float* statistic(Statistic which) {
-    __shared__ __align__(16) float all[kStatistics][kDim];
-    return all[which];
-  }
-
   KEEL_DEVICE void add_up(const Row<kDim> (&rows)[2], float* totals) const {
-    Row<kDim> sum;
-    KEEL_UNROLLED for (int i = 0; i < sum.kSize; ++i) sum.x[i] =
-        rows[0].x[i] * weights_[0] + rows[1].x[i] * weights_[1];
-    sum.sum_quads_into(totals);
+    KEEL_UNROLLED for (int first = 0; first < Row<kDim>::kSize; first += 8) {  // More at a time would spill.
+      float sums[8];
+      KEEL_UNROLLED for (int i = 0; i < 8; ++i) sums[i] =
+          rows[0].x[first + i] * weights_[0] + rows[1].x[first + i] * weights_[1];
+      fold_quads<8>(sums);
+      totals[Row<kDim>::channel(first) + quad_index()] = sums[0];
+    }
   }
 
   const Params& p_;
-  std::int64_t run_;
   const std::uint32_t* order_;
   float weights_[2] = {};
 };

@@ -1,6 +1,8 @@
 // Turns one tile of K and V into the form that the attention kernels read. See Format.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/layout.h"
 #include "kernels/ptx/launch.cuh"
 #include "kernels/row.cuh"
@@ -9,11 +11,13 @@ namespace keel::pack {
 
 // A dense call packs its keys in their own order, and takes nothing more from them. See sparse::Summariser.
 struct InOrder {
+  static constexpr int kStaged = kValueFactor + 1;  // The statistics that go to shared memory.
+
   KEEL_DEVICE InOrder(const Params& /*p*/, std::uint32_t /*head*/, std::uint32_t /*tile*/) {}
-  KEEL_DEVICE static std::int64_t row(std::int64_t position) { return position; }
-  KEEL_DEVICE static void see_keys(auto& /*centred*/, auto& /*dots*/, auto& /*biases*/) {}
-  KEEL_DEVICE static void see_values(auto& /*scaled*/) {}
-  KEEL_DEVICE static void finish() {}
+  KEEL_DEVICE static std::uint32_t row(std::uint32_t position) { return position; }
+  KEEL_DEVICE static void see_keys(auto& /*balanced*/, auto& /*dots*/, auto& /*biases*/) {}
+  KEEL_DEVICE static void see_values(auto& /*scaled*/, auto& /*statistics*/) {}
+  KEEL_DEVICE static void finish(std::uint32_t /*head*/, std::uint32_t /*tile*/, auto& /*statistics*/) {}
 };
 
 // A block takes a tile, a warp 16 keys, a quad two.
@@ -21,13 +25,15 @@ template <int kDim, bool kPrecise, class Order = InOrder, bool kShort = false>
 class TilePacker {
   static constexpr Format kFormat{kDim, kPrecise, kShort};
   static constexpr int kKeys = kFormat.keys();
+  // A call with another order is never causal and has only a key mask. Knowing that saves it registers.
+  static constexpr bool kInOrder = std::is_same_v<Order, InOrder>;
 
  public:
   // Heads vary fastest, because in the usual layout neighbouring heads are neighbours in memory.
   KEEL_DEVICE explicit TilePacker(const Params& p)
       : p_(p),
         head_(p, blockIdx.x % p.group_heads),
-        first_key_(std::int64_t{blockIdx.x / p.group_heads} * kKeys),
+        first_key_(blockIdx.x / p.group_heads * kKeys),
         statistics_(Format{kDim, kPrecise}.statistics(p, blockIdx.x % p.group_heads)),
         tile_(Format{kDim, kPrecise, kShort}.tile(p, blockIdx.x % p.group_heads, blockIdx.x / p.group_heads)),
         order_(p, blockIdx.x % p.group_heads, blockIdx.x / p.group_heads) {}
@@ -37,15 +43,19 @@ class TilePacker {
     __shared__ Factors factors;
     const std::byte* keys[2];
     const std::byte* values[2];
+    const std::uint32_t rows[2] = {order_.row(first_key_ + key(0)), order_.row(first_key_ + key(1))};
+    const std::byte* const first_key = head_.row(p_, p_.k, 0);
+    const std::byte* const first_value = head_.row(p_, p_.v, 0);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      const std::int64_t row = order_.row(first_key_ + key(r));
-      bias_[r] = key_bias(p_, head_, row);
+      bias_[r] = key_bias(p_, head_, rows[r]);
       const bool visible = bias_[r] != -kInfinity;  // Hidden keys are never read, so they cannot spoil a scale.
-      keys[r] = visible ? head_.row(p_, p_.k, row) : nullptr;
-      values[r] = visible ? head_.row(p_, p_.v, row) : nullptr;
+      keys[r] = visible ? first_key + rows[r] * p_.k.row_stride : nullptr;
+      values[r] = visible && has_values(p_, static_cast<int>(first_key_ / kKeys))
+                      ? first_value + rows[r] * p_.v.row_stride
+                      : nullptr;
       if (visible) Row<kDim>::prefetch(keys[r], p_.k, static_cast<int>(p_.shape.dim));
     }
-    if (p_.causal && __syncthreads_or(steep(bias_[0]) || steep(bias_[1])) != 0) {
+    if (kInOrder && p_.causal && __syncthreads_or(steep(bias_[0]) || steep(bias_[1])) != 0) {
       KEEL_UNROLLED for (float& bias : bias_) bias = bias == -kInfinity ? bias : 0;
     }
     stage_factors(factors);
@@ -53,21 +63,20 @@ class TilePacker {
     float key_scale[2];
     float gain[2];
     pack_keys(keys, values, factors, key_peaks, logits, header, key_scale);
-    if (!kPrecise && p_.folds_biases) fold_biases(biases, header);
+    if (kInOrder && !kPrecise && p_.folds_biases) fold_biases(biases, header);
     pack_values(values, factors, value_peaks, logits, header, gain);
     write_terms(biases, header, key_scale, gain);
-    order_.finish();
+    const std::uint32_t block = ptx::block_index_again();
+    order_.finish(block % p_.group_heads, block / p_.group_heads, factors.staged);
     if (p_.beside_attention && blockIdx.x + 1 == gridDim.x) ptx::await_previous_launch();
   }
 
  private:
   struct alignas(16) Factors {
-    float key_mean[kDim];
-    float query_mean[kDim];  // Times the softmax's scale, for logits in log2 units.
-    float key[kDim];
-    float value[kDim];
+    float staged[Order::kStaged][kDim];
     float axes[2][kDim];  // For ErrorFeedback.
     float query_size;
+    bool centred;  // The queries are, so their mean's logits go into the biases.
     bool feeds_back;
   };
 
@@ -100,24 +109,24 @@ class TilePacker {
   }
 
   KEEL_DEVICE void stage_factors(Factors& factors) {
+    constexpr int kThreads = kFormat.pack_threads(), kFours = Order::kStaged * kDim / 4;
     if (!p_.beside_attention) ptx::await_previous_launch();
     ptx::release_next_launch();
-#pragma unroll 1
-    for (int c = static_cast<int>(threadIdx.x); c < kDim; c += kFormat.pack_threads()) {
-      factors.key_mean[c] = statistics_[kKeyMean * kDim + c];
-      factors.key[c] = statistics_[kKeyFactor * kDim + c];
-      factors.value[c] = statistics_[kValueFactor * kDim + c];
-      factors.query_mean[c] = statistics_[kQueryMean * kDim + c] * (p_.scale * kLog2E);
-      centred_ |= statistics_[kQueryCentre * kDim + c] != 0;
+    const float number = statistics_[(kCentred + min(lane_index(), kAxisSize - kCentred)) * kDim];
+    KEEL_UNROLLED for (int i = 0; i < kFours && threadIdx.x < kFours; i += kThreads) {
+      reinterpret_cast<float4*>(factors.staged)[i + threadIdx.x] =
+          reinterpret_cast<const float4*>(statistics_)[i + threadIdx.x];
     }
-    if (warp_index() == kKeys / 16 - 1) stage_axes(factors);
+    if (warp_index() == kKeys / 16 - 1) stage_axes(factors, number);
   }
 
   // Q's axes, in the keys' rotated channels. Even quads take the principal axis, and odd ones the mean.
-  KEEL_DEVICE void stage_axes(Factors& factors) const {
-    const float size = statistics_[kQuerySize * kDim];
-    const bool feeds_back = ErrorFeedback::pays(p_, size, statistics_[kAxisSize * kDim]);
+  KEEL_DEVICE void stage_axes(Factors& factors, float number) const {
+    const auto from = [&](Statistic which) { return __shfl_sync(ptx::kWholeWarp, number, which - kCentred); };
+    const float size = from(kQuerySize);
+    const bool feeds_back = ErrorFeedback::pays(p_, size, from(kAxisSize));
     if (lane_index() == 0) {
+      factors.centred = number != 0;
       factors.query_size = size;
       factors.feeds_back = feeds_back;
     }
@@ -144,15 +153,15 @@ class TilePacker {
     KEEL_UNROLLED for (const std::byte* row : values) {
       if (row) Row<kDim>::prefetch(row, p_.v, static_cast<int>(p_.shape.dim));
     }
-    centred_ = __syncthreads_or(centred_) != 0;
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].subtract(factors.key_mean);
-    const float dots[2] = {rows[0].dot(factors.query_mean), rows[1].dot(factors.query_mean)};
+    __syncthreads();
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply_add(factors.staged[kKeyFactor],
+                                                                   factors.staged[kKeyShift]);
+    const float dots[2] = {rows[0].dot(factors.staged[kKeyLogit]), rows[1].dot(factors.staged[kKeyLogit])};
     order_.see_keys(rows, dots, bias_);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       if (quad_lane() == 0) logits[key(r)] = bias_[r] + dots[r];
-      if (centred_ && sources[r]) bias_[r] += dots[r];
+      if (factors.centred && sources[r]) bias_[r] += dots[r];
     }
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(factors.key);
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].rotate();
     float own[2];
     const Spread spread = survey(rows, own, peaks);
@@ -165,7 +174,7 @@ class TilePacker {
       scale[r] =
           header.flags != 0 ? ptx::widen_float16(ptx::pack_float16(relative_scale(own[r], spread.largest), 0)) : 1;
       factor[r] = sources[r] ? factor_for(scale[r] * spread.largest, kLargestCode) : 0;
-      apart_[r] = centred_ && spread.bias_apart(p_, own[r]);
+      apart_[r] = kInOrder && factors.centred && spread.bias_apart(p_, own[r]);
     }
     auto* words = reinterpret_cast<std::uint32_t*>(tile_ + warp_index() * 16 * kDim) + lane_index();
     if (!factors.feeds_back) [[likely]] {
@@ -231,8 +240,8 @@ class TilePacker {
                                const float* logits, TileHeader& header, float (&gain)[2]) {
     Row<kDim> rows[2];
     Row<kDim>::load(rows, sources, p_.v, static_cast<int>(p_.shape.dim));
-    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(factors.value);
-    order_.see_values(rows);
+    KEEL_UNROLLED for (int r = 0; r < 2; ++r) rows[r].multiply(factors.staged[kValueFactor]);
+    order_.see_values(rows, factors.staged);
     float own[2];
     const Spread spread = survey(rows, own, peaks);
     float weight[2] = {};
@@ -295,11 +304,10 @@ class TilePacker {
 
   const Params& p_;
   Head head_;
-  std::int64_t first_key_;
+  std::uint32_t first_key_;
   const float* statistics_;
   std::byte* tile_;
   Order order_;
-  bool centred_ = false;  // The queries are, so their mean's logits go into the biases.
   float bias_[2];
   bool apart_[2];           // See `Spread::bias_apart`.
   float kept_[2] = {1, 1};  // The fraction of a key's weight that is folded into its value.

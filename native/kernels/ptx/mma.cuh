@@ -5,6 +5,14 @@
 
 namespace keel::ptx {
 
+// a[16 x 8] b[8 x 8] + d, of float16 and summed in float32.
+KEEL_DEVICE float4 mma_16x8x8(std::uint32_t a0, std::uint32_t a1, std::uint32_t b, float4 d = {}) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+      : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)
+      : "r"(a0), "r"(a1), "r"(b));
+  return d;
+}
+
 #if KEEL_TURING
 // d[8 x 8] += a[8 x 16] b[16 x 8], bytes.
 template <bool kSigned>
@@ -25,15 +33,6 @@ KEEL_DEVICE void mma_16x8x8(std::uint32_t (&d)[2], std::uint32_t a0, std::uint32
   asm("mma.sync.aligned.m16n8k8.row.col.f16.f16.f16.f16 {%0,%1}, {%2,%3}, {%4}, {%0,%1};"
       : "+r"(d[0]), "+r"(d[1])
       : "r"(a0), "r"(a1), "r"(b));
-}
-
-// The same product alone, summed in float32.
-KEEL_DEVICE float4 mma_16x8x8(std::uint32_t a0, std::uint32_t a1, std::uint32_t b) {
-  float4 d = {};
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
-      : "+f"(d.x), "+f"(d.y), "+f"(d.z), "+f"(d.w)
-      : "r"(a0), "r"(a1), "r"(b));
-  return d;
 }
 #else
 // A GeForce multiprocessor has about a third of an H100's mma.sync rate for the same scalar work. A build with

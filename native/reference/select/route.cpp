@@ -36,31 +36,30 @@ void add_errors(const Params& p, const QuantisedQuery& query, int row, const std
   }
 }
 
-Probe sketch_of(const Params& p, const Row& products, const Row& signs, float factor) {
+Sketch sketch_of(const Params& p, const Row& products, const Row& signs, float factor) {
   std::array<float, kSketchSize> sums{};
   for (int c = 0; c < p.padded_dim; ++c) sums.at(sketch_index(c)) += products[c] * signs[c];
-  Probe probe{};
+  Sketch sketch{};
   for (std::ptrdiff_t i = 0; i < kSketchSize; ++i) {
-    store(reinterpret_cast<std::byte*>(probe.sketch) + 2 * i, DType::kBFloat16, sums.at(i) * factor);
+    store(reinterpret_cast<std::byte*>(sketch.pairs) + 2 * i, DType::kBFloat16, sums.at(i) * factor);
   }
-  return probe;
+  return sketch;
 }
 
-Probe probe_of(const Params& p, const Tile& tile, const Weighed& weighed, const Row& signs) {
-  Probe probe = sketch_of(p, weighed.products, signs, weighed.mass > 0 ? tile.header.value_scale / weighed.mass : 0);
-  probe.weigh(weighed.top + std::log2(weighed.mass), weighed.mass);
-  return probe;
+void record(const Probes& probes, int index, const Tile& tile, const Weighed& weighed, const Row& signs) {
+  const float factor = weighed.mass > 0 ? tile.header.value_scale / weighed.mass : 0;
+  probes.sketch(index) = sketch_of(probes.p, weighed.products, signs, factor);
+  probes.log_mass(index) = Probe::log_mass_of(weighed.top + std::log2(weighed.mass), weighed.mass);
 }
 
 void add(Sums& sums, const Probe& probe, float top, float factor) {
   const float mass = factor * std::exp2(probe.log_mass - top);
-  for (int i = 0; i < kSketchSize; ++i) sums.sketch[i] += mass * probe.at(i);
+  for (int i = 0; i < kSketchSize; ++i) sums.sketch[i] += mass * probe.sketch.at(i);
   sums.mass += mass;
 }
 
 void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
-  const Probe* in_full = probes_of(p, head, pilot, false);
-  const Probe* summarised = probes_of(p, head, pilot, true);
+  const Probes in_full(p, head, pilot, false), summarised(p, head, pilot, true);
   const std::int64_t index = std::int64_t{head} * p.sparse.pilot_size + pilot;
   const Pilot& drawn = p.sparse.pilots[first_pilot(p, head) + pilot];
   const std::uint8_t* levels = levels_of(p, head, drawn.row_block);
@@ -89,7 +88,7 @@ void climb_ladder(const Params& p, std::uint32_t head, int pilot) {
   for (int cut = 0; cut < kLevels; ++cut) {
     float* rung = p.sparse.ladders + index * 2 * kLevels + cut;
     rung[0] = drawn.weight * rung_of(cut, full, change);
-    rung[kLevels] = drawn.weight * rung_with_term(cut, full, change, mass, summarised[p.tiles]);
+    rung[kLevels] = drawn.weight * rung_with_term(cut, full, change, mass, summarised.sketch(p.tiles));
     mass += summaries.at(cut).mass;
     for (int i = 0; i < kSketchSize; ++i) change.sketch[i] += changes.at(cut).sketch[i];
     change.mass += changes.at(cut).mass;
@@ -143,7 +142,7 @@ void run_pilot(const Params& p) {
       Row term{};
       for (int key = 0; key < p.padded_dim; ++key)
         term[term_channel(key)] = queries[pilot].logit(tile, key) + tile.header.bias;
-      probes_of(p, head, pilot, true)[p.tiles] = sketch_of(p, term, signs[pilot], 1);
+      Probes(p, head, pilot, true).sketch(p.tiles) = sketch_of(p, term, signs[pilot], 1);
     }
     for (int index = 0; index < first_witness_tile(p); ++index) {
       if (index == term_tile(p)) continue;
@@ -154,8 +153,8 @@ void run_pilot(const Params& p) {
       for (int pilot = 0; pilot < p.sparse.pilot_size; ++pilot) {
         const Logits logits = queries[pilot].logits(tile);
         for (int i = 0; i < std::min(kTileKeys / keys, p.tiles - first); ++i) {
-          probes_of(p, head, pilot, summarised)[first + i] =
-              probe_of(p, tile, tile.weigh(logits, i * keys, (i + 1) * keys), signs[pilot]);
+          record({p, head, pilot, summarised}, first + i, tile, tile.weigh(logits, i * keys, (i + 1) * keys),
+                 signs[pilot]);
         }
       }
     }

@@ -31,32 +31,25 @@ Params alone(const Params& p) {
   return local;
 }
 
-View view_of(float* data, std::int64_t rows, std::int64_t columns) {
-  return {reinterpret_cast<std::byte*>(data), 0, rows * columns * 4, columns * 4, 4, DType::kFloat32, true};
+View view_of(float* data, std::int64_t head_size, std::int64_t row_size) {
+  return {reinterpret_cast<std::byte*>(data), 0, head_size * 4, row_size * 4, 4, DType::kFloat32, true};
 }
 
 std::int64_t units_of(const Params& p) { return std::max<std::int64_t>(p.tiles, p.row_blocks); }
 
-// For keys of which only the logits are used. Values that are all alike leave those as they are.
-View no_values(const Params& p) {
-  View alike = view_of(p.statistics + std::int64_t{kValueScale} * p.padded_dim, 1, format_of(p).statistics_size());
-  alike.row_stride = 0;
-  return alike;
-}
-
-// Packs `count` keys of each head under a key mask, into the tiles from `first_tile` on.
-void pack_list(const Params& p, const KeyList& list, std::int64_t count, const View& values, int first_tile,
-               const Launcher& launch) {
+// As the keys of a dense call under a key mask.
+void pack_added_tiles(const Params& p, const Launcher& launch) {
+  const AddedRows added(p, 0);
   Params local = alone(p);
   local.packs_summaries = true;
   local.sparse.orders = nullptr;
-  local.shape.keys = count;
-  local.k = view_of(list.keys, count, p.padded_dim);
-  local.v = values;
-  local.mask = view_of(list.biases, 1, count);
+  local.shape.keys = AddedRows::keys(p);
+  local.k = view_of(added.key(0), AddedRows::size(p), p.padded_dim);
+  local.v = view_of(added.value(0), AddedRows::size(p), p.padded_dim);
+  local.mask = view_of(added.bias(0), AddedRows::size(p), 0);
   local.mask_form = MaskForm::kPerKey;
-  local.tiles = static_cast<std::int32_t>(ceil_div<std::int64_t>(count, kTileKeys));
-  local.packed = format_of(p).tile(p, 0, first_tile);
+  local.tiles = p.head_tiles - p.tiles;
+  local.packed = format_of(p).tile(p, 0, term_tile(p));
   keel::pack_tiles(local, false, launch);
 }
 
@@ -93,9 +86,8 @@ void lay_out_grouping(Params& p, Arena& arena, std::int64_t heads) {
 }
 
 void lay_out_routing(Params& p, Arena& arena, std::int64_t heads) {
-  const std::int64_t runs = heads * runs_of(p);
   const std::int64_t blocks = heads * p.row_blocks;
-  arena.take(p.sparse.risks, runs);
+  arena.take(p.sparse.risks, heads * runs_of(p));
   arena.take(p.sparse.levels, blocks * p.tiles);
   arena.take(p.sparse.histograms, heads * kLevels);
   arena.take(p.sparse.jobs, blocks);
@@ -104,15 +96,10 @@ void lay_out_routing(Params& p, Arena& arena, std::int64_t heads) {
 
   // The rest has been packed, and the tiles have been ranked, before the pilot writes over it.
   Arena pilot = arena;
-  pilot.take(p.sparse.probes, heads * p.sparse.pilot_size * probes_in_row(p));
-  const auto take = [&](KeyList& list, std::int64_t count) {
-    arena.take(list.keys, count * p.padded_dim);
-    arena.take(list.biases, count);
-  };
-  take(p.sparse.summaries, runs);
-  take(p.sparse.witnesses, runs);
-  take(p.sparse.first_order, heads * p.padded_dim);
-  arena.take(p.sparse.summary_values, runs * p.padded_dim);
+  const std::int64_t probes = heads * p.sparse.pilot_size * probes_in_row(p);
+  pilot.take(p.sparse.probe_masses, probes);
+  pilot.take(p.sparse.probe_sketches, probes);
+  arena.take(p.sparse.added_rows, heads * AddedRows::size(p));
   arena.take(p.sparse.moments, heads * kMomentParts * Moment::size(p.padded_dim));
   arena.take(p.sparse.ranking_rows, blocks * kRankingRows * p.padded_dim);
   if (pilot.used() > arena.used()) arena = pilot;
@@ -157,10 +144,6 @@ void pack_tiles(const Params& p, const Launcher& launch) {
   launch({"pack", "term", grid(std::int64_t{p.group_heads} * p.padded_dim / (kTermThreads / 32), kTermThreads),
           p.padded_dim},
          p);
-
-  const View values = view_of(p.sparse.summary_values, runs_of(p), p.padded_dim);
-  pack_list(p, p.sparse.summaries, runs_of(p), values, first_summary_tile(p), launch);
-  pack_list(p, p.sparse.first_order, p.padded_dim, no_values(p), term_tile(p), launch);
 }
 
 void route(const Params& p, const Launcher& launch) {
@@ -170,11 +153,11 @@ void route(const Params& p, const Launcher& launch) {
     return grid(heads * blocks, variant.threads(), false, variant.shared_bytes());
   };
   launch({"route", "average", grid(heads * units_of(p), kAverageThreads), p.padded_dim}, p);
-  pack_list(p, p.sparse.witnesses, runs_of(p), no_values(p), first_witness_tile(p), launch);
+  pack_added_tiles(p, launch);
 
   Params means = alone(p);
   means.shape.queries = std::int64_t{p.row_blocks} * kRankingRows;
-  means.q = view_of(p.sparse.ranking_rows, means.shape.queries, p.padded_dim);
+  means.q = view_of(p.sparse.ranking_rows, means.shape.queries * p.padded_dim, p.padded_dim);
   launch({"route", "rank", sweep(ceil_div<std::int64_t>(means.shape.queries, kRoutingRows)), p.padded_dim}, means);
 
   Params pilot = p;
@@ -182,7 +165,7 @@ void route(const Params& p, const Launcher& launch) {
   const std::int64_t jobs = ceil_div(p.tiles, kPilotTiles) + 1 + summary_tiles(p);
   for (; pilot.sparse.round < p.sparse.pilot_rounds; ++pilot.sparse.round) {
     launch({"route", "pilot", sweep(jobs * (p.sparse.pilot_size / kRoutingRows)), p.padded_dim}, pilot);
-    launch({"route", "ladder", grid(heads * p.sparse.pilot_size, kLevels)}, pilot);
+    launch({"route", "ladder", grid(heads * p.sparse.pilot_size / (kLadderThreads / 32), kLadderThreads)}, pilot);
     launch({"route", "cut", grid(heads, kCutThreads)}, pilot);
   }
   launch({"route", "select", grid(ceil_div<std::int64_t>(heads * p.row_blocks, kSelectThreads / 32), kSelectThreads)},

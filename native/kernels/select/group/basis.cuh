@@ -9,9 +9,9 @@ namespace keel::sparse {
 // A block of 2 * kDim threads takes one side of a head.
 template <int kDim>
 KEEL_DEVICE void gather_covariance(const Params& p) {
-  constexpr int kChunk = kDim / 2;  // A row for each quad.
-  __shared__ __align__(16) typename OuterProducts<kDim>::Staged chunk[kChunk];
-  __shared__ __align__(16) float inverse_sizes[kDim], kept[kDim];
+  constexpr int kChunk = OuterProducts<kDim>::kRows;
+  __shared__ typename OuterProducts<kDim>::Staged chunk;
+  __shared__ __align__(16) float inverse_sizes[kDim], kept[kDim], balances[kDim];
   const std::uint32_t index = blockIdx.x / kSides;
   const int side = static_cast<int>(blockIdx.x % kSides);
   const Head head(p, index);
@@ -19,6 +19,7 @@ KEEL_DEVICE void gather_covariance(const Params& p) {
   if (const int c = static_cast<int>(threadIdx.x); c < kDim) {
     inverse_sizes[c] = inverse_size(p, statistics, side, c);
     kept[c] = kept_mean(side) * mean_row(p, statistics, side)[c] * inverse_sizes[c];
+    balances[c] = balance_of(p, statistics, c);
   }
 
   const int own = static_cast<int>(threadIdx.x) / 4;
@@ -43,12 +44,13 @@ KEEL_DEVICE void gather_covariance(const Params& p) {
     row[0].multiply(inverse_sizes);
     const bool usable = row[0].peak() <= kLargestSampled && source[0] != nullptr;
     row[0].apply(kept, [&](float x, float mean) { return usable ? x + mean : 0; });
-    sums.stage(row[0], chunk[own]);
+    chunk.put(row[0]);
     count += __syncthreads_count(usable) / 4;
-    sums.add(chunk, chunk, kChunk);
+    sums.add(chunk, chunk);
   }
-  sums.store(covariance_of(p, index, side), 1 / static_cast<float>(max(count, 1)),
-             [&](int c) { return balance_of(p, statistics, c); });
+  const float weight = 1 / static_cast<float>(max(count, 1));
+  sums.store(
+      covariance_of(p, index, side), [&](int c) { return weight * balances[c]; }, [&](int c) { return balances[c]; });
 }
 
 // Subspace iteration by one block for each head. A lane has a column, and each warp some of the rows.

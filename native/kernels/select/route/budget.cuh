@@ -6,42 +6,46 @@
 
 namespace keel::sparse {
 
-// A block of kLevels threads finds one pilot row's error at every cut, without the first-order term and with it.
+// A warp finds one pilot row's error at every cut, without the first-order term and with it.
 class Ladder {
-  static constexpr int kWarps = kLevels / 32;
   static constexpr int kTerms = kSketchSize + 1;  // The mass is the last.
+  static constexpr int kOwnCuts = kLevels / 32;   // A lane's are neighbours.
 
  public:
   KEEL_DEVICE static void climb(const Params& p) {
-    __shared__ int changes[kTerms + 1][kLevels];  // And then the mass of the summaries.
-    const std::uint32_t head = blockIdx.x / p.sparse.pilot_size;
-    const int pilot = static_cast<int>(blockIdx.x % p.sparse.pilot_size);
-    const int own = static_cast<int>(threadIdx.x);
-    const Probe* in_full = probes_of(p, head, pilot, false);
-    const Probe* summarised = probes_of(p, head, pilot, true);
-    const Pilot& drawn = p.sparse.pilots[first_pilot(p, head) + pilot];
+    __shared__ __align__(16) int of_warps[kLadderThreads / 32][kTerms + 1][kLevels];
+    auto& changes = of_warps[warp_index()];  // And then the mass of the summaries.
+    const std::uint32_t index = blockIdx.x * (kLadderThreads / 32) + uniform(warp_index());
+    const std::uint32_t head = index / p.sparse.pilot_size;
+    const int pilot = static_cast<int>(index % p.sparse.pilot_size);
+    const Probes in_full(p, head, pilot, false), summarised(p, head, pilot, true);
+    const Pilot drawn = p.sparse.pilots[first_pilot(p, head) + pilot];
     const std::uint8_t* levels = levels_of(p, head, drawn.row_block);
-    KEEL_UNROLLED for (auto& row : changes) row[own] = 0;
+    KEEL_UNROLLED for (auto& row : changes) reinterpret_cast<int4*>(row)[lane_index()] = {};
 
-    float top[1] = {kLowestLogit};
-    for (int tile = own; tile < p.tiles; tile += kLevels) {
-      top[0] = fmaxf(top[0], fmaxf(in_full[tile].log_mass, summarised[tile].log_mass));
+    float top = kLowestLogit;
+#pragma unroll 5
+    for (int tile = lane_index(); tile < p.tiles; tile += 32) {
+      top = fmaxf(top, fmaxf(in_full.log_mass(tile), summarised.log_mass(tile)));
+      ptx::prefetch_to_l1(levels + tile);
     }
-    across_block(top, [](float a, float b) { return fmaxf(a, b); });
+    top = warp_max(top);
     const auto term = [&](const Probe& probe, int i) {
-      return ptx::exp2(probe.log_mass - top[0]) * (i < kSketchSize ? probe.at(i) : 1);
+      return ptx::exp2(probe.log_mass - top) * (i < kSketchSize ? probe.sketch.at(i) : 1);
     };
 
     // The row's sums, and then bounds on any change in its sketch and in its mass.
     float sums[kTerms + 2] = {};
-    for (int tile = own; tile < p.tiles; tile += kLevels) {
+#pragma unroll 2
+    for (int tile = lane_index(); tile < p.tiles; tile += 32) {
       const Probe exact = in_full[tile], summary = summarised[tile];
       KEEL_UNROLLED for (int i = 0; i < kTerms; ++i) {
         sums[i] += term(exact, i);
         sums[kTerms + i / kSketchSize] += fabsf(term(summary, i)) + fabsf(term(exact, i));
       }
     }
-    across_block(sums, [](float a, float b) { return a + b; });
+    KEEL_UNROLLED for (float& sum : sums) sum = warp_sum(sum);
+    __syncwarp();
 
     // Integer sums do not depend on their order.
     const float to_fixed[2] = {fminf(factor_for(sums[kTerms], 0x1p30F), 1e30F),
@@ -51,12 +55,13 @@ class Ladder {
         atomicAdd(&changes[i][level + 1], __float2int_rn(change(i) * to_fixed[i / kSketchSize]));
       }
     };
-    for (int first = warp_index() * 32; first < p.tiles; first += kLevels) {
+#pragma unroll 1
+    for (int first = 0; first < p.tiles; first += 32) {
       const int tile = min(first + lane_index(), p.tiles - 1);
       const Probe exact = in_full[tile], summary = summarised[tile];
       const int level = levels[tile];
       int underflow[kLossSteps];
-      find_underflow(summary.log_mass - top[0], summary.log_heaviest() - top[0], level, underflow);
+      find_underflow(summary.log_mass - top, summary.log_heaviest() - top, level, underflow);
       if (first + lane_index() >= p.tiles || level == kHiddenLevel || level == kExactLevel) continue;
       add_change(level, [&](int i) { return term(summary, i) - term(exact, i); });
       atomicAdd(&changes[kTerms][level + 1], __float2int_rn(term(summary, kSketchSize) * to_fixed[1]));
@@ -65,23 +70,37 @@ class Ladder {
         add_change(max(level, underflow[step]), [&](int i) { return -lost_share(step, pilot) * term(summary, i); });
       }
     }
-    __syncthreads();
-    for (int i = warp_index(); i <= kTerms; i += kWarps) accumulate(changes[i]);
-    __syncthreads();
+    __syncwarp();
 
-    Sums full, change;
-    const auto change_in = [&](int i) {
-      return static_cast<float>(changes[i][own]) * factor_for(to_fixed[i / kSketchSize], 1);
-    };
-    KEEL_UNROLLED for (int i = 0; i < kSketchSize; ++i) {
-      full.sketch[i] = sums[i];
-      change.sketch[i] = change_in(i);
+    int running[kTerms + 1];
+    KEEL_UNROLLED for (int i = 0; i <= kTerms; ++i) {
+      const int4 own = reinterpret_cast<const int4*>(changes[i])[lane_index()];
+      const int sum = own.x + own.y + own.z + own.w;
+      running[i] = running_sum(sum) - sum;
     }
-    full.mass = sums[kSketchSize];
-    change.mass = change_in(kSketchSize);
-    float* rung = p.sparse.ladders + blockIdx.x * 2 * kLevels + own;
-    rung[0] = drawn.weight * rung_of(own, full, change);
-    rung[kLevels] = drawn.weight * rung_with_term(own, full, change, change_in(kTerms), summarised[p.tiles]);
+    const float units[2] = {factor_for(to_fixed[0], 1), factor_for(to_fixed[1], 1)};
+    const Sketch first_order = summarised.sketch(p.tiles);
+    float rungs[2][kOwnCuts];
+    KEEL_UNROLLED for (int own = 0; own < kOwnCuts; ++own) {
+      const int cut = lane_index() * kOwnCuts + own;
+      const auto change_in = [&](int i) {
+        running[i] += changes[i][cut];
+        return static_cast<float>(running[i]) * units[i / kSketchSize];
+      };
+      Sums full, change;
+      KEEL_UNROLLED for (int i = 0; i < kSketchSize; ++i) {
+        full.sketch[i] = sums[i];
+        change.sketch[i] = change_in(i);
+      }
+      full.mass = sums[kSketchSize];
+      change.mass = change_in(kSketchSize);
+      rungs[0][own] = drawn.weight * rung_of(cut, full, change);
+      rungs[1][own] = drawn.weight * rung_with_term(cut, full, change, change_in(kTerms), first_order);
+    }
+    KEEL_UNROLLED for (int i = 0; i < 2; ++i) {
+      reinterpret_cast<float4*>(p.sparse.ladders + (index * 2 + i) * kLevels)[lane_index()] = {
+          rungs[i][0], rungs[i][1], rungs[i][2], rungs[i][3]};
+    }
   }
 
  private:
@@ -96,30 +115,6 @@ class Ladder {
         if (underflows_beside(step, __int_as_float(other), log_mass))
           lowest[step] = min(lowest[step], other & (kLevels - 1));
       }
-    }
-  }
-
-  template <int kCount, class Combine>
-  KEEL_DEVICE static void across_block(float (&x)[kCount], Combine combine) {
-    __shared__ float parts[kCount][kWarps];
-    KEEL_UNROLLED for (int i = 0; i < kCount; ++i) {
-      const float part = across_warp(x[i], combine);
-      if (lane_index() == 0) parts[i][warp_index()] = part;
-    }
-    __syncthreads();
-    KEEL_UNROLLED for (int i = 0; i < kCount; ++i) {
-      x[i] = parts[i][0];
-      KEEL_UNROLLED for (int warp = 1; warp < kWarps; ++warp) x[i] = combine(x[i], parts[i][warp]);
-    }
-  }
-
-  // One warp turns the counts into their running sums.
-  KEEL_DEVICE static void accumulate(int (&counts)[kLevels]) {
-    int carried = 0;
-    KEEL_UNROLLED for (int first = 0; first < kLevels; first += 32) {
-      const int sum = carried + running_sum(counts[first + lane_index()]);
-      counts[first + lane_index()] = sum;
-      carried = __shfl_sync(ptx::kWholeWarp, sum, 31);
     }
   }
 };

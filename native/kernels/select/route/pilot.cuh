@@ -51,11 +51,11 @@ class Piloting {
     float mass;     // The same, with what value gains took from them.
   };
 
-  KEEL_DEVICE Piloting(const Params& p, const Work& work, std::uint32_t head, bool summarised) : p_(p) {
+  KEEL_DEVICE Piloting(const Params& p, const Work& work, std::uint32_t head, bool summarised)
+      : p_(p), probes_(p, head, QueryRows::position(work, 0), summarised) {
     const float* weights = Format{kDim, false}.statistics(p, work.local_head) + kValueWeight * kDim;
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      const int row = static_cast<int>(work.first_row) + warp_index() * 16 + quad_index() + 8 * r;
-      if (r == 0) first_probe_ = static_cast<std::uint32_t>(probes_of(p, head, row, summarised) - p.sparse.probes);
+      const int row = QueryRows::position(work, r);
       signs_[r] = {};
       signs_[r].apply(weights, [](float, float weight) { return weight * kLift; });
       KEEL_UNROLLED for (int i = 0; i < Row<kDim>::kSize; ++i) {
@@ -65,9 +65,7 @@ class Piloting {
     }
   }
 
-  KEEL_DEVICE Probe& probe_of(int r, int index) const {
-    return p_.sparse.probes[first_probe_ + r * 8 * probes_in_row(p_) + index];
-  }
+  KEEL_DEVICE int in_row(int r, int index) const { return r * 8 * probes_in_row(p_) + index; }
 
   template <int kSteps>
   KEEL_DEVICE void record(const Sweep<kDim>& sweep, const std::uint32_t (&codes)[kSteps][4], int first_step,
@@ -84,9 +82,9 @@ class Piloting {
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
       const float factor = rows[r].mass > 0 ? __fdividef(tile.header.value_scale, rows[r].mass) : 0;
       const auto mean = [&](int i) { return (sums[2 * r + i] * kDrop - rows[r].rounded * offsets_[r][i]) * factor; };
-      Probe& probe = probe_of(r, index);
-      probe.sketch[quad_lane()] = ptx::pack_bfloat16(mean(0), mean(1));
-      if (quad_lane() == 0) probe.weigh(rows[r].top + __log2f(rows[r].mass), rows[r].mass);
+      probes_.sketch(in_row(r, index)).pairs[quad_lane()] = ptx::pack_bfloat16(mean(0), mean(1));
+      if (quad_lane() == 0)
+        probes_.log_mass(in_row(r, index)) = Probe::log_mass_of(rows[r].top + __log2f(rows[r].mass), rows[r].mass);
     }
   }
 
@@ -122,7 +120,7 @@ class Piloting {
       KEEL_UNROLLED for (int i = 0; i < Row<kDim>::kSize; ++i) {
         sums[i % 2] = fmaf(logits.at(i / 2, 2 * r + i % 2) + tile.header.bias, signs_[r].x[i], sums[i % 2]);
       }
-      probe_of(r, p_.tiles).sketch[quad_lane()] = ptx::pack_bfloat16(sums[0] / kLift, sums[1] / kLift);
+      probes_.sketch(in_row(r, p_.tiles)).pairs[quad_lane()] = ptx::pack_bfloat16(sums[0] / kLift, sums[1] / kLift);
     }
   }
 
@@ -160,9 +158,9 @@ class Piloting {
   }
 
   const Params& p_;
-  std::uint32_t first_probe_;  // Of the quad's first row. A pointer would make the main loop spill.
-  Row<kDim> signs_[2];         // Each channel's factor in a row's sketch.
-  float offsets_[2][2] = {};   // What V's offset adds to the sketch, for each unit of weight.
+  Probes probes_;             // Of the quad's first row.
+  Row<kDim> signs_[2];        // Each channel's factor in a row's sketch.
+  float offsets_[2][2] = {};  // What V's offset adds to the sketch, for each unit of weight.
 };
 
 }  // namespace keel::sparse

@@ -6,12 +6,16 @@
 namespace keel::sparse {
 
 // A block takes a block of queries and the tile of that number. A warp makes one mean, or copies one side's witnesses.
-// A head's first block also clears its histogram.
+// A head's first block also clears its histogram, and hides the padding of its added tiles.
 template <int kDim>
 KEEL_DEVICE void average_queries(const Params& p) {
-  static_assert(kAveragedRows == 8 && kLevels <= kAverageThreads);
+  static_assert(kAveragedRows == 8 && kLevels == kTileKeys && kLevels <= kAverageThreads);
   const std::uint32_t head = blockIdx.x % p.group_heads, unit = blockIdx.x / p.group_heads;
-  if (unit == 0 && threadIdx.x < kLevels) p.sparse.histograms[head * kLevels + threadIdx.x] = 0;
+  const AddedRows added(p, head);
+  if (unit == 0 && threadIdx.x < kLevels) {
+    p.sparse.histograms[head * kLevels + threadIdx.x] = 0;
+    added.hide_padding(static_cast<int>(threadIdx.x));
+  }
   const bool averages = warp_index() < kLeaves, of_keys = warp_index() == kLeaves;
   const RowList list(p, head, of_keys ? kKeySide : kQuerySide);
   if (static_cast<int>(unit) * list.unit() >= list.rows || (!averages && quad_index() >= kLeaves)) return;
@@ -28,10 +32,10 @@ KEEL_DEVICE void average_queries(const Params& p) {
     KEEL_UNROLLED for (float& x : row[0].x) x /= kAveragedRows;
     return row[0].sum_quads_into(ranking_rows + warp_index() * kDim);
   }
-  const std::int64_t run = head * runs_of(p) + unit * kLeaves + quad_index();
-  float* copy = of_keys ? p.sparse.witnesses.keys + run * kDim : ranking_rows + (kLeaves + quad_index()) * kDim;
+  const int witness = added.witness(static_cast<int>(unit) * kLeaves + quad_index());
+  float* copy = of_keys ? added.key(witness) : ranking_rows + (kLeaves + quad_index()) * kDim;
   row[0].store(reinterpret_cast<std::byte*>(copy), DType::kFloat32, true, kDim);
-  if (of_keys && quad_lane() == 0) p.sparse.witnesses.biases[run] = bias * kLn2;
+  if (of_keys && quad_lane() == 0) *added.bias(witness) = bias * kLn2;
 }
 
 // Here Q is the ranking rows, so a warp's two rows of quads are two blocks. One sweep finds each row's softmax

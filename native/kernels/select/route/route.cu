@@ -12,6 +12,6 @@ using namespace keel::sparse;
 
 KEEL_ROUTE_KERNELS(64)
 KEEL_ROUTE_KERNELS(128)
-KEEL_KERNEL(ladder, kLevels, 8, Ladder::climb(p))
+KEEL_KERNEL(ladder, kLadderThreads, 8, Ladder::climb(p))
 KEEL_KERNEL(cut, kCutThreads, 1, choose_cut(p))
 KEEL_KERNEL(select, kSelectThreads, 1, select_tiles(p))

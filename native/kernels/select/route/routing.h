@@ -18,6 +18,7 @@ constexpr float kEvenDraws = 0.2F;  // The part of the pilot that is drawn witho
 constexpr int kPilotTiles = 24;     // For each block of the pilot.
 constexpr int kSketchSize = 8;
 
+constexpr int kLadderThreads = 128;  // A warp for each pilot row.
 constexpr int kCutThreads = 8 * kLevels;
 constexpr int kSelectThreads = 256;  // A warp for each block of queries.
 
@@ -27,18 +28,22 @@ KEEL_HOST_DEVICE constexpr Variant routing_variant(int dim) {
 }
 constexpr int kRoutingRows = routing_variant(128).block_rows();
 
+// A weighted mean value in bfloat16, summed with random signs into a few numbers. That keeps its length on average.
+struct alignas(16) Sketch {
+  std::uint32_t pairs[kSketchSize / 2];
+
+  KEEL_HOST_DEVICE float at(int i) const { return same_bits<float>(pairs[i / 2] >> (i % 2 * 16U) << 16U); }
+};
+
 // What one tile, in full or summarised, gives one pilot row.
 struct Probe {
   float log_mass;  // In log2 units. Its last three bits are the mass in halves of the heaviest summary's.
-  // The weighted mean value in bfloat16, summed with random signs into a few numbers. That keeps its length on average.
-  std::uint32_t sketch[kSketchSize / 2];
-
-  KEEL_HOST_DEVICE float at(int i) const { return same_bits<float>(sketch[i / 2] >> (i % 2 * 16U) << 16U); }
+  Sketch sketch;
 
   // `weights` is the sum of the tile's, of which the largest is 255.
-  KEEL_HOST_DEVICE void weigh(float log2_mass, float weights) {
+  KEEL_HOST_DEVICE static float log_mass_of(float log2_mass, float weights) {
     const auto halves = static_cast<std::uint32_t>(fminf((weights + 1) / 128, 7));
-    log_mass = same_bits<float>((same_bits<std::uint32_t>(log2_mass) & ~7U) | halves);
+    return same_bits<float>((same_bits<std::uint32_t>(log2_mass) & ~7U) | halves);
   }
   KEEL_HOST_DEVICE float log_heaviest() const {
     return log_mass + 1 - log2f(fmaxf(static_cast<float>(same_bits<std::uint32_t>(log_mass) & 7U), 2));
@@ -63,10 +68,18 @@ KEEL_HOST_DEVICE std::uint8_t* levels_of(const Params& p, std::uint32_t local_he
 }
 // A pilot row has one for each tile in full, then one for each summarised, and last the sketch of the term.
 KEEL_HOST_DEVICE int probes_in_row(const Params& p) { return 2 * p.tiles + 1; }
-KEEL_HOST_DEVICE Probe* probes_of(const Params& p, std::uint32_t local_head, int pilot, bool summarised) {
-  return p.sparse.probes + (std::int64_t{local_head} * p.sparse.pilot_size + pilot) * probes_in_row(p) +
-         (summarised ? p.tiles : 0);
-}
+
+struct Probes {
+  const Params& p;
+  std::uint32_t first;  // An index, since pointers would make the pilot's main loop spill.
+
+  KEEL_HOST_DEVICE Probes(const Params& params, std::uint32_t local_head, int pilot, bool summarised)
+      : p(params), first((local_head * p.sparse.pilot_size + pilot) * probes_in_row(p) + (summarised ? p.tiles : 0)) {}
+
+  KEEL_HOST_DEVICE float& log_mass(int index) const { return p.sparse.probe_masses[first + index]; }
+  KEEL_HOST_DEVICE Sketch& sketch(int index) const { return p.sparse.probe_sketches[first + index]; }
+  KEEL_HOST_DEVICE Probe operator[](int index) const { return {log_mass(index), sketch(index)}; }
+};
 
 // An attention block's work, worked out ahead, since a sparse block is too short to spend time on divisions.
 struct alignas(16) Job {
@@ -247,7 +260,7 @@ KEEL_HOST_DEVICE float rung_of(int cut, const Sums& full, const Sums& change) {
 }
 
 // The same with the first-order term, which the cut's summaries bring in by their mass.
-KEEL_HOST_DEVICE float rung_with_term(int cut, const Sums& full, Sums change, float summarised, const Probe& term) {
+KEEL_HOST_DEVICE float rung_with_term(int cut, const Sums& full, Sums change, float summarised, const Sketch& term) {
   for (int i = 0; i < kSketchSize; ++i) change.sketch[i] += summarised * term.at(i);
   return rung_of(cut, full, change);
 }

@@ -26,6 +26,12 @@ inline float dot_float16(std::uint32_t x, std::uint32_t y, float sum) {
   return sum + widen_float16(x) * widen_float16(y) + widen_float16(x >> 16U) * widen_float16(y >> 16U);
 }
 
+inline float4 mma_16x8x8(std::uint32_t a0, std::uint32_t a1, std::uint32_t b, float4 d = {}) {
+  float sums[4] = {d.x, d.y, d.z, d.w};
+  multiply(sums, {a0, a1, 0, 0}, b, 0, dot_float16);
+  return {sums[0], sums[1], sums[2], sums[3]};
+}
+
 #if KEEL_TURING
 template <bool kSigned>
 void mma_8x8x16(int& d0, int& d1, std::uint32_t a, std::uint32_t b) {
@@ -36,12 +42,6 @@ void mma_8x8x16(int& d0, int& d1, std::uint32_t a, std::uint32_t b) {
     d0 = __dp4a<Word>(lanes[4 * quad + k][0], lanes[8 * place + k][1], d0);
     d1 = __dp4a<Word>(lanes[4 * quad + k][0], lanes[8 * place + 4 + k][1], d1);
   }
-}
-
-inline float4 mma_16x8x8(std::uint32_t a0, std::uint32_t a1, std::uint32_t b) {
-  float sums[4] = {};
-  multiply(sums, {a0, a1, 0, 0}, b, 0, dot_float16);
-  return {sums[0], sums[1], sums[2], sums[3]};
 }
 
 inline void mma_16x8x8(std::uint32_t (&d)[2], std::uint32_t a0, std::uint32_t a1, std::uint32_t b) {
