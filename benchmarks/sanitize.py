@@ -15,6 +15,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from keel_attention import BlockMask, Sparse, attention, audit, native, safety
+from keel_attention.backends.int8 import plan
 from keel_attention.bench import inputs
 
 
@@ -31,12 +32,14 @@ def check(kernel: dict[str, Any], queries: int, keys: int, dim: int, mask: torch
         raise SystemExit(f"{kernel['name']} is {distance:.1%} from the CPU reference")
 
 
-def check_sparse(kernel: dict[str, Any], dim: int, mask: torch.Tensor | None, sparse: Sparse) -> None:
-    q, k, v = inputs.make("video", 4099, 4301, heads=2, dim=dim)
+def check_sparse(
+    kernel: dict[str, Any], queries: int, keys: int, dim: int, mask: torch.Tensor | None, sparse: Sparse
+) -> None:
+    q, k, v = inputs.make("video", queries, keys, heads=2, dim=dim)
     k, v = k[:, :1], v[:, :1]
     k[:, :, 130] *= 3
     v[:, :, 300] *= 40
-    q[:, :, :300] += 3  # So that K is rounded with error feedback.
+    q[:, :, :30] += 3  # So that K is rounded with error feedback.
     with audit() as calls:
         out, _ = attention(
             *(x.cuda() for x in (q[:, [0, 0]], k, v)),
@@ -81,6 +84,7 @@ if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - {kernel["name"] for kernel in native.load().kernels()}:
         sys.exit(f"no such kernel: {', '.join(sorted(unknown))}")
     torch.manual_seed(0)
+    plan.FEWEST_SPARSE_ROWS = 0  # A sparse call of the usual length takes racecheck minutes.
     with safety.unguarded():  # The self-test's child would only repeat this work under the sanitizer.
         for kernel in filter(runs_here, native.load().kernels()):
             if sys.argv[1:] and kernel["name"] not in sys.argv[1:]:
@@ -91,8 +95,8 @@ if __name__ == "__main__":
                 print(kernel["name"], "ran", flush=True)
                 continue
             if kernel["sparse"]:
-                check_sparse(kernel, kernel["dim"], None, Sparse(tolerance=0.1))
-                check_sparse(kernel, kernel["dim"] - 3, torch.rand(4301) < 0.8, Sparse(None, 0.2, [(5, 200)]))
+                check_sparse(kernel, 259, 4301, kernel["dim"], None, Sparse(tolerance=0.1))
+                check_sparse(kernel, 1601, 700, kernel["dim"] - 3, torch.rand(700) < 0.8, Sparse(None, 0.2, [(5, 200)]))
                 print(kernel["name"], "ran", flush=True)
                 continue
             dense, per_key = (
