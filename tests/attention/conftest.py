@@ -1,5 +1,6 @@
 import functools
 
+import emulator
 import pytest
 import torch
 
@@ -48,6 +49,14 @@ def int8(request):
 def short_sparse_calls(monkeypatch):
     """Lets a call of a few hundred rows run sparse, which spares the CPU reference most of its time."""
     monkeypatch.setattr("keel_attention.backends.int8.plan.FEWEST_SPARSE_ROWS", 0)
+
+
+@pytest.fixture
+def emulate(monkeypatch):
+    """Once it is called, INT8 calls on the CPU run the kernels' own source in place of the reference."""
+    if not emulator.LIBRARY.exists():
+        pytest.skip("needs Linux on x86-64")
+    return lambda: monkeypatch.setattr("keel_attention.native.operator", lambda: emulator.operator)
 
 
 @pytest.fixture

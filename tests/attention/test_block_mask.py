@@ -2,13 +2,12 @@
 
 import math
 
-import emulator
 import pytest
 import torch
 from judge import additive, assert_close, causal, noise
 
 import keel_attention
-from keel_attention import BlockMask, attend, attention, audit, native
+from keel_attention import BlockMask, attend, attention, audit
 from keel_attention.bench.inputs import reference
 
 
@@ -83,7 +82,7 @@ def awkward_call(size):
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("kernel", ["portable_128_tma_blocks", "portable_128_blocks"])
 @pytest.mark.parametrize("where", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_each_kernel_follows_the_cpu_reference(monkeypatch, where, kernel, size):
+def test_each_kernel_follows_the_cpu_reference(request, where, kernel, size):
     q, k, v, blocks, shown = awkward_call(size)
     options = {"backend": "int8", "kernel": kernel, "return_lse": True}
     expected = attention(q, k, v, attn_mask=shown, sparse=blocks, **options)
@@ -91,10 +90,8 @@ def test_each_kernel_follows_the_cpu_reference(monkeypatch, where, kernel, size)
         if "tma" in kernel and torch.cuda.get_device_capability()[0] not in (9, 12):
             pytest.skip("needs TMA")
         q, k, v, shown, blocks = q.cuda(), k.cuda(), v.cuda(), shown.cuda(), BlockMask(blocks.keep.cuda(), size)
-    elif emulator.LIBRARY.exists():
-        monkeypatch.setattr(native, "operator", lambda: emulator.operator)
     else:
-        pytest.skip("needs Linux on x86-64")
+        request.getfixturevalue("emulate")()
     out, lse = attention(q, k, v, attn_mask=shown, sparse=blocks, **options)
     assert_close(out.cpu(), expected[0].double(), 0.01)
     torch.testing.assert_close(lse.cpu(), expected[1], atol=0.03, rtol=0)

@@ -1,16 +1,14 @@
 """Ordering rows for a sparse call, at the lengths where the shape of its trees changes."""
 
-import emulator
 import pytest
 import torch
 from test_sparse import scene
 from torch.nn.functional import normalize
 
-from keel_attention import Sparse, attention, native
+from keel_attention import Sparse, attention
 from keel_attention.bench.inputs import relative_error, worst_row_error
 
 pytestmark = pytest.mark.usefixtures("short_sparse_calls")
-needs_emulator = pytest.mark.skipif(not emulator.LIBRARY.exists(), reason="needs Linux on x86-64")
 
 # A subtree holds up to 1,152 rows.
 SHAPES = [
@@ -35,11 +33,10 @@ def test_no_row_is_lost(int8, queries, keys, exact_rows):
     assert_loses_no_row(int8, queries, keys, exact_rows)
 
 
-@needs_emulator
 @pytest.mark.parametrize("kernel", ["portable", "hopper"])
 @pytest.mark.parametrize(("queries", "keys", "exact_rows"), SHAPES[1:])
-def test_the_kernels_source_loses_no_row(monkeypatch, kernel, queries, keys, exact_rows):
-    monkeypatch.setattr(native, "operator", lambda: emulator.operator)
+def test_the_kernels_source_loses_no_row(emulate, kernel, queries, keys, exact_rows):
+    emulate()
 
     def run(*qkv, sparse):
         return attention(*qkv, backend="int8", kernel=kernel, sparse=sparse)
@@ -47,9 +44,8 @@ def test_the_kernels_source_loses_no_row(monkeypatch, kernel, queries, keys, exa
     assert_loses_no_row(run, queries, keys, exact_rows)
 
 
-@needs_emulator
 @pytest.mark.parametrize("kernel", ["portable", "hopper"])
-def test_the_kernels_source_groups_as_well_as_the_reference(monkeypatch, kernel):
+def test_the_kernels_source_groups_as_well_as_the_reference(emulate, kernel):
     qkv = scene(queries=2400, keys=2400, dim=32, sharpness=2)
     exact = attention(*qkv, backend="pytorch")
 
@@ -57,5 +53,5 @@ def test_the_kernels_source_groups_as_well_as_the_reference(monkeypatch, kernel)
         return relative_error(attention(*qkv, backend="int8", kernel=kernel, sparse=Sparse(density=0.15)), exact)
 
     on_reference = error()
-    monkeypatch.setattr(native, "operator", lambda: emulator.operator)
+    emulate()
     assert error() <= 1.25 * on_reference < 0.15

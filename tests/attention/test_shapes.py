@@ -1,5 +1,6 @@
 """Shapes, dtypes and views."""
 
+import functools
 import random
 
 import pytest
@@ -162,6 +163,26 @@ def assert_random_call(run, seed, device, bound, lse_tolerance):
 def test_random_calls(int8, seed):
     backend = "precise" if seed % 4 == 0 else "int8"
     assert_random_call(lambda *qkv, **options: int8(*qkv, backend=backend, **options), seed, int8.device, 0.019, 0.06)
+
+
+def assert_takes_alike_keys(run, keys, spread):
+    """Centred, they are far smaller than the padding beside them."""
+    q, k, v = noise(heads=1, queries=9, keys=keys, dim=64, dtype=torch.float32)
+    k = k[:, :, :1] + spread * k
+    assert_attends(run(q, k, v), q, k, v)
+
+
+@pytest.mark.parametrize("backend", ["int8", "precise"])
+@pytest.mark.parametrize(("keys", "spread"), [(1, 0), (5, 0), (5, 1e-6)])
+def test_keys_that_hardly_differ(int8, backend, keys, spread):
+    assert_takes_alike_keys(functools.partial(int8, backend=backend), keys, spread)
+
+
+@pytest.mark.parametrize("backend", ["int8", "precise"])
+@pytest.mark.parametrize(("keys", "spread"), [(1, 0), (5, 0), (5, 1e-6)])
+def test_keys_that_hardly_differ_in_the_kernels_source(emulate, backend, keys, spread):
+    emulate()
+    assert_takes_alike_keys(functools.partial(keel_attention.attention, backend=backend), keys, spread)
 
 
 @pytest.mark.oldest_torch

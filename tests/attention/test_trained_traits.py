@@ -6,12 +6,11 @@ Every form of call is held to the same bounds.
 import functools
 import math
 
-import emulator
 import pytest
 import torch
 from judge import additive, assert_attends, assert_close, causal, noise
 
-from keel_attention import Sparse, attention, audit, native, pack
+from keel_attention import Sparse, attention, audit, pack
 from keel_attention.bench.inputs import reference, relative_error
 
 pytestmark = pytest.mark.usefixtures("short_sparse_calls")
@@ -195,7 +194,6 @@ def test_exact_rows_are_as_good_as_a_dense_calls(int8, inputs):
     assert relative_error(sparse, expected) <= 1.25 * relative_error(dense, expected)
 
 
-@pytest.mark.skipif(not emulator.LIBRARY.exists(), reason="needs Linux on x86-64")
 @pytest.mark.parametrize(
     ("inputs", "bound", "kernel"),
     [
@@ -205,7 +203,7 @@ def test_exact_rows_are_as_good_as_a_dense_calls(int8, inputs):
         pytest.param(lambda: with_modalities(1000, 1, 4, alike=True, heads=1), 0.04, "portable", id="modalities"),
     ],
 )
-def test_the_kernels_source_keeps_the_bounds(monkeypatch, inputs, bound, kernel):
+def test_the_kernels_source_keeps_the_bounds(emulate, inputs, bound, kernel):
     qkv = inputs()
     expected = reference(*qkv)[0]
 
@@ -214,6 +212,6 @@ def test_the_kernels_source_keeps_the_bounds(monkeypatch, inputs, bound, kernel)
         return [relative_error(out, expected) for out, _ in every_form(*qkv, backend="int8", kernel=kernel).values()]
 
     on_reference = errors()
-    monkeypatch.setattr(native, "operator", lambda: emulator.operator)
+    emulate()
     assert max(emulated := errors()) <= bound
     assert emulated == pytest.approx(on_reference, rel=0.2)
