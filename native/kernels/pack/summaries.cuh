@@ -95,13 +95,10 @@ class Summariser {
   }
 
   KEEL_DEVICE void add_up(const Row<kDim> (&rows)[2], float* totals) const {
-    KEEL_UNROLLED for (int first = 0; first < Row<kDim>::kSize; first += 8) {  // More at a time would spill.
-      float sums[8];
-      KEEL_UNROLLED for (int i = 0; i < 8; ++i) sums[i] =
-          rows[0].x[first + i] * weights_[0] + rows[1].x[first + i] * weights_[1];
-      fold_quads<8>(sums);
-      totals[Row<kDim>::channel(first) + quad_index()] = sums[0];
-    }
+    Row<kDim> sum;
+    KEEL_UNROLLED for (int i = 0; i < sum.kSize; ++i) sum.x[i] =
+        rows[0].x[i] * weights_[0] + rows[1].x[i] * weights_[1];
+    sum.sum_quads_into(totals);
   }
 
   const Params& p_;
