@@ -53,15 +53,16 @@ KEEL_HOST_DEVICE float mask_bias(float entry, DType dtype) {
   return half_fill || entry <= -1e30F ? -kInfinity : entry * kLog2E;
 }
 
-// A key's own scale as a fraction of its tile's. The margin keeps it large enough once it is rounded to float16.
+// A key's own scale as a fraction of its tile's. The margin keeps it large enough once it is rounded to float16. A
+// hidden key has no part in `largest`, and centring may have left it far beyond that.
 KEEL_HOST_DEVICE float relative_scale(float peak, float largest) {
-  return peak * factor_for(largest, 1.001F) + 0x1p-24F;
+  return fminf(peak, largest) * factor_for(largest, 1.001F) + 0x1p-24F;
 }
 
 // What the kernels add to scores after each key's own scale. It keeps a row's largest positive nearly always, so that
 // they order as integers, and is so small that even the smallest key's lose no precision.
 KEEL_HOST_DEVICE float scaled_origin(float smallest_peak, float largest_peak) {
-  return 0x1p22F * relative_scale(fminf(smallest_peak, largest_peak), largest_peak);
+  return 0x1p22F * relative_scale(smallest_peak, largest_peak);
 }
 
 // A key's bias as its tile stores it, in float16.

@@ -171,8 +171,7 @@ class TilePacker {
 
     float factor[2];
     KEEL_UNROLLED for (int r = 0; r < 2; ++r) {
-      // Centring may have left a hidden key far larger than all others.
-      const float relative = relative_scale(fminf(own[r], spread.largest), spread.largest);
+      const float relative = relative_scale(own[r], spread.largest);
       scale[r] = header.flags != 0 ? ptx::widen_float16(ptx::pack_float16(relative, 0)) : 1;
       factor[r] = sources[r] ? factor_for(scale[r] * spread.largest, kLargestCode) : 0;
       apart_[r] = kInOrder && factors.centred && spread.bias_apart(p_, own[r]);
