@@ -1,5 +1,7 @@
 """Ordering rows for a sparse call, at the lengths where the shape of its trees changes."""
 
+import functools
+
 import pytest
 import torch
 from test_sparse import scene
@@ -37,11 +39,7 @@ def test_no_row_is_lost(int8, queries, keys, exact_rows):
 @pytest.mark.parametrize(("queries", "keys", "exact_rows"), SHAPES[1:])
 def test_the_kernels_source_loses_no_row(emulate, kernel, queries, keys, exact_rows):
     emulate()
-
-    def run(*qkv, sparse):
-        return attention(*qkv, backend="int8", kernel=kernel, sparse=sparse)
-
-    assert_loses_no_row(run, queries, keys, exact_rows)
+    assert_loses_no_row(functools.partial(attention, backend="int8", kernel=kernel), queries, keys, exact_rows)
 
 
 @pytest.mark.parametrize("kernel", ["portable", "hopper"])

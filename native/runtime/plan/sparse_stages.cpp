@@ -6,12 +6,13 @@
 namespace keel::sparse {
 namespace {
 
-// For nodes no larger than this one.
-LaunchShape halving_grid(std::int64_t nodes, const Node& node) {
+// For nodes of up to `rows` rows.
+LaunchShape halving_grid(std::int64_t nodes, int rows) {
   // Measured. A large node's axis takes so long that it is best if all of them run at once.
-  const int rows_per_thread = node.size > 4096 ? 18 : 9;
-  const int warps = std::min(ceil_div(node.size, 32 * rows_per_thread), kMostHalveThreads / 32);
-  return grid(nodes, 32 * warps, false, std::max(Sample::above_subtrees(node).count * kFeatures, warps * kBins * 4));
+  const int rows_per_thread = rows > 4096 ? 18 : 9;
+  const int warps = std::min(ceil_div(rows, 32 * rows_per_thread), kMostHalveThreads / 32);
+  const Sample sample = Sample::above_subtrees(Node::of(0, rows, kTileKeys));
+  return grid(nodes, 32 * warps, false, std::max(sample.count * kFeatures, warps * kBins * 4));
 }
 
 LaunchShape subtree_grid(std::int64_t subtrees, const Node& keys, const Node& queries) {
@@ -123,13 +124,11 @@ void order_rows(const Params& p, bool largest_launches, const Launcher& launch) 
 
   // The first node at a depth is the largest.
   const RowList keys(p, 0, kKeySide), queries(p, 0, kQuerySide);
-  for (Params level = p; level.sparse.depth < std::max(keys.subtree_depth(), queries.subtree_depth());
-       ++level.sparse.depth) {
+  const int levels = std::max(keys.subtree_depth(), queries.subtree_depth());
+  for (Params level = p; level.sparse.depth < levels; ++level.sparse.depth) {
     const int depth = level.sparse.depth;
     const int rows = std::max(keys.root().descend(depth, 0).size, queries.root().descend(depth, 0).size);
-    launch(
-        {"group", "halve", halving_grid(lists << depth, Node::of(0, largest_launches ? kMostRows : rows, kTileKeys))},
-        level);
+    launch({"group", "halve", halving_grid(lists << depth, largest_launches ? kMostRows : rows)}, level);
   }
   const Node held = largest_launches ? Node::of(0, kSubtreeRows, kTileKeys) : keys.subtree(0);
   launch({"group", "subtree",

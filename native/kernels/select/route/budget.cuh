@@ -14,7 +14,7 @@ class Ladder {
  public:
   KEEL_DEVICE static void climb(const Params& p) {
     __shared__ __align__(16) int of_warps[kLadderThreads / 32][kTerms + 1][kLevels];
-    auto& changes = of_warps[warp_index()];  // And then the mass of the summaries.
+    auto& changes = of_warps[warp_index()];  // In each term, and last in the mass of the summaries.
     const std::uint32_t index = blockIdx.x * (kLadderThreads / 32) + uniform(warp_index());
     const std::uint32_t head = index / p.sparse.pilot_size;
     const int pilot = static_cast<int>(index % p.sparse.pilot_size);
